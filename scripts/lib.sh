@@ -1,12 +1,16 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034  # The scripts that source this file use its variables.
 
+set -euo pipefail
+shopt -s nullglob inherit_errexit
+
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 VENV=$TARGET/venv
 # Cargo's folder for the profile that was built: debug or release.
 PROFILE=${PROFILE:-debug}
-export PG_CONFIG=${PG_CONFIG:-/usr/lib/postgresql/15/bin/pg_config}
+# By default, the oldest supported version that Debian's packages have installed.
+export PG_CONFIG=${PG_CONFIG:-$(compgen -G '/usr/lib/postgresql/1[5-8]/bin/pg_config' | sort | head -n 1 || true)}
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -16,8 +20,9 @@ die() {
 }
 
 pg_major() {
-    "$PG_CONFIG" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/' ||
-        die "cannot run $PG_CONFIG: set PG_CONFIG to the pg_config of PostgreSQL 15 to 18"
+    [[ $("$PG_CONFIG" --version 2>/dev/null) =~ ^PostgreSQL\ (1[5-8]) ]] ||
+        die "set PG_CONFIG to the pg_config of PostgreSQL 15 to 18 (it is '$PG_CONFIG')"
+    echo "${BASH_REMATCH[1]}"
 }
 
 # Plain cargo builds for 15. Each other version keeps its library in a folder of its own.
@@ -31,6 +36,11 @@ extension_library() {
     echo "${DEPUTY_LIBRARY:-$(extension_target)/$PROFILE/libpg_deputy.so}"
 }
 
+install_script() {
+    local LC_ALL=C
+    cat "$ROOT"/sql/install/*.sql
+}
+
 version() {
     sed -n 's/^version = "\(.*\)"$/\1/p' "$ROOT/Cargo.toml"
 }
@@ -41,4 +51,19 @@ scratch_directory() {
     directory=$(mktemp -d "/tmp/pg_deputy-$1.XXXXXX")
     chmod 755 "$directory"
     echo "$directory"
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo "$@"
+    else
+        die "this needs root, and there is no sudo: run as root: $*"
+    fi
+}
+
+# Relative to the root.
+node_projects() {
+    (cd "$ROOT" && find demo tests -name node_modules -prune -o -name package-lock.json -printf '%h\n')
 }
