@@ -9,6 +9,7 @@ TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 VENV=$TARGET/venv
 # Cargo's folder for the profile that was built: debug or release.
 PROFILE=${PROFILE:-debug}
+BINARIES=${DEPUTY_BINARIES:-$TARGET/$PROFILE}
 # By default, the oldest supported version that Debian's packages have installed.
 export PG_CONFIG=${PG_CONFIG:-$(compgen -G '/usr/lib/postgresql/1[5-8]/bin/pg_config' | sort | head -n 1 || true)}
 
@@ -53,6 +54,17 @@ scratch_directory() {
     echo "$directory"
 }
 
+# Below the ports that outgoing connections take, so that it stays free across a restart.
+free_port() {
+    local port
+    while port=$((20000 + SRANDOM % 12000)) && is_listening "$port"; do :; done
+    echo "$port"
+}
+
+is_listening() {
+    grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") [0-9A-F:]+ 0A " /proc/net/tcp /proc/net/tcp6
+}
+
 as_root() {
     if ((EUID == 0)); then
         "$@"
@@ -66,4 +78,10 @@ as_root() {
 # Relative to the root.
 node_projects() {
     (cd "$ROOT" && find demo tests -name node_modules -prune -o -name package-lock.json -printf '%h\n')
+}
+
+# Becomes the tests' Python, which is told where the build is.
+run_python() {
+    "$ROOT/scripts/venv"
+    DEPUTY_LIBRARY=$(extension_library) DEPUTY_BINARIES=$BINARIES exec "$VENV/bin/python" "$@"
 }

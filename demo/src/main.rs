@@ -1,6 +1,7 @@
 //! The development issuer, and the tour that `make demo` gives.
 
 mod issuer;
+mod tour;
 
 use std::time::{Duration, SystemTime};
 
@@ -12,12 +13,15 @@ use pg_deputy_core::Time;
 enum Command {
     /// Run an OAuth server for development, on loopback
     Issuer(issuer::Options),
+    /// Show what an agent can and cannot do in the shop
+    Tour(Box<tour::Options>),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Issuer(options) => issuer::serve(options).await,
+        Command::Tour(options) => tour::run(*options).await,
     }
 }
 

@@ -136,7 +136,7 @@ def snapshot(built):
     """A copy of a build product, so that a build during the run changes nothing."""
     if not built.exists():
         raise FileNotFoundError(f"{built} is not built: run make build")
-    return Path(shutil.copy(built, scratch("build")))
+    return Path(shutil.copy(built, _snapshots_of(built.parent)))
 
 
 def scratch(name):
@@ -144,6 +144,11 @@ def scratch(name):
     directory = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=_scratch_root()))
     directory.chmod(0o755)
     return directory
+
+
+@functools.cache
+def _snapshots_of(_directory):
+    return scratch("build")
 
 
 @functools.cache

@@ -28,6 +28,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 
+pub use self::token::{ACCESS_TOKEN, EXCHANGE};
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The port on 127.0.0.1; 0 takes a free one

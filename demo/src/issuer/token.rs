@@ -19,7 +19,7 @@ use crate::now;
 pub const EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
 /// Of an exchanged or step-up token whose request names none.
 pub const DEFAULT_AUDIENCE: &str = "shop-db";
-const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
+pub const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
 const JWT: &str = "urn:ietf:params:oauth:token-type:jwt";
 
 pub async fn grant(
