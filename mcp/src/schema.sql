@@ -1,65 +1,68 @@
 -- A row for each table that the user may use: its name, and its description as JSON.
--- $1 is NULL, or the names of the tables that are wanted.
+-- $1 is NULL, or the names of the tables that are wanted. Each part is grouped once and then
+-- joined, so that the time grows with the schema and not with its square.
 WITH permission AS (
     SELECT relation::oid AS relation, operation, scope, columns, needs_approval
     FROM deputy.permissions()
 ),
 usable AS (
-    SELECT a.attrelid, a.attnum, a.attname, a.atttypid, a.atttypmod, a.attnotnull,
-           a.atthasdef OR a.attidentity <> '' AS has_default
-    FROM pg_catalog.pg_attribute a
-    WHERE a.attnum > 0 AND NOT a.attisdropped AND EXISTS (
-        SELECT FROM permission p
-        WHERE p.relation = a.attrelid AND p.operation <> 'delete'
-          AND (p.columns IS NULL OR a.attname::text = ANY (p.columns)))
+    SELECT DISTINCT a.attrelid AS relation, a.attnum, a.attname, a.atttypid, a.atttypmod,
+           a.attnotnull, a.atthasdef OR a.attidentity <> '' AS has_default
+    FROM permission p JOIN pg_catalog.pg_attribute a ON a.attrelid = p.relation
+    WHERE a.attnum > 0 AND NOT a.attisdropped AND p.operation <> 'delete'
+      AND (p.columns IS NULL OR a.attname::text = ANY (p.columns))
+),
+-- An enum may sit inside domains and arrays.
+enums AS (
+    WITH RECURSIVE within (outermost, id) AS (
+        SELECT atttypid, atttypid FROM usable
+        UNION
+        SELECT outermost, CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END
+        FROM within JOIN pg_catalog.pg_type t ON t.oid = within.id)
+    SELECT outermost AS atttypid, json_agg(e.enumlabel ORDER BY e.enumsortorder) AS labels
+    FROM within JOIN pg_catalog.pg_enum e ON e.enumtypid = within.id
+    GROUP BY outermost
 ),
 -- A key is shown only if all of its columns are, at both ends.
-key AS (
-    SELECT k.conrelid, k.conname, k.contype, k.confrelid, own.names, other.names AS other_names
-    FROM pg_catalog.pg_constraint k,
-    LATERAL (SELECT array_agg(u.attname ORDER BY array_position(k.conkey, u.attnum)) AS names
-             FROM usable u WHERE u.attrelid = k.conrelid AND u.attnum = ANY (k.conkey)) own,
-    LATERAL (SELECT array_agg(u.attname ORDER BY array_position(k.confkey, u.attnum)) AS names
-             FROM usable u WHERE u.attrelid = k.confrelid AND u.attnum = ANY (k.confkey)) other
-    WHERE k.conrelid IN (SELECT relation FROM permission)
-      AND cardinality(own.names) = cardinality(k.conkey)
-      AND (k.contype = 'p' OR k.contype = 'f' AND cardinality(other.names) = cardinality(k.confkey))
+keys AS (
+    SELECT k.conrelid AS relation, k.conname, k.contype, k.confrelid,
+           array_agg(own.attname ORDER BY part.n) AS names,
+           array_agg(other.attname ORDER BY part.n) AS other_names
+    FROM pg_catalog.pg_constraint k
+    CROSS JOIN LATERAL unnest(k.conkey, k.confkey) WITH ORDINALITY part (own, other, n)
+    LEFT JOIN usable own ON (own.relation, own.attnum) = (k.conrelid, part.own)
+    LEFT JOIN usable other ON (other.relation, other.attnum) = (k.confrelid, part.other)
+    WHERE k.contype IN ('p', 'f')
+    GROUP BY 1, 2, 3, 4
+    HAVING bool_and(own.attnum IS NOT NULL AND (k.contype = 'p' OR other.attnum IS NOT NULL))
+),
+parts (relation, name, value) AS (
+    SELECT relation, 'operations', json_agg(json_build_object(
+        'operation', operation, 'scope', scope, 'columns', columns, 'needs_approval', needs_approval
+    ) ORDER BY array_position(ARRAY['read', 'insert', 'update', 'delete'], operation))
+    FROM permission GROUP BY relation
+    UNION ALL
+    SELECT relation, 'columns', json_agg(json_build_object(
+        'name', attname, 'type', format_type(atttypid, atttypmod), 'nullable', NOT attnotnull,
+        'has_default', nullif(has_default, false), 'comment', col_description(relation, attnum),
+        'values', labels
+    ) ORDER BY attnum)
+    FROM usable LEFT JOIN enums USING (atttypid) GROUP BY relation
+    UNION ALL
+    SELECT relation, 'primary_key', to_json(names) FROM keys WHERE contype = 'p'
+    UNION ALL
+    SELECT relation, 'foreign_keys', json_agg(json_build_object(
+        'columns', names, 'table', confrelid::regclass::text, 'references', other_names
+    ) ORDER BY conname)
+    FROM keys WHERE contype = 'f' GROUP BY relation
+    UNION ALL
+    SELECT relation, 'name', to_json(relation::regclass::text) FROM permission GROUP BY relation
+    UNION ALL
+    SELECT relation, 'comment', to_json(obj_description(relation, 'pg_class'))
+    FROM permission GROUP BY relation
 )
-SELECT c.oid::regclass::text, json_strip_nulls(json_build_object(
-    'name', c.oid::regclass::text,
-    'comment', obj_description(c.oid, 'pg_class'),
-    'operations', (
-        SELECT json_agg(json_build_object(
-            'operation', p.operation, 'scope', p.scope, 'columns', p.columns,
-            'needs_approval', p.needs_approval
-        ) ORDER BY array_position(ARRAY['read', 'insert', 'update', 'delete'], p.operation))
-        FROM permission p WHERE p.relation = c.oid),
-    'columns', (
-        SELECT json_agg(json_build_object(
-            'name', u.attname,
-            'type', format_type(u.atttypid, u.atttypmod),
-            'nullable', NOT u.attnotnull,
-            'has_default', nullif(u.has_default, false),
-            'comment', col_description(c.oid, u.attnum),
-            'values', (
-                -- An enum may sit inside domains and arrays.
-                WITH RECURSIVE inner_type(id) AS (
-                    SELECT u.atttypid
-                    UNION
-                    SELECT CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END
-                    FROM pg_catalog.pg_type t JOIN inner_type ON t.oid = inner_type.id)
-                SELECT json_agg(e.enumlabel ORDER BY e.enumsortorder)
-                FROM pg_catalog.pg_enum e JOIN inner_type ON e.enumtypid = inner_type.id)
-        ) ORDER BY u.attnum)
-        FROM usable u WHERE u.attrelid = c.oid),
-    'primary_key', (SELECT names FROM key WHERE conrelid = c.oid AND contype = 'p'),
-    'foreign_keys', (
-        SELECT json_agg(json_build_object(
-            'columns', names, 'table', confrelid::regclass::text, 'references', other_names
-        ) ORDER BY conname)
-        FROM key WHERE conrelid = c.oid AND contype = 'f')
-))
-FROM pg_catalog.pg_class c
-WHERE c.oid IN (SELECT relation FROM permission)
-  AND ($1::text[] IS NULL OR c.oid::regclass::text = ANY ($1) OR c.relname::text = ANY ($1))
+SELECT relation::regclass::text, json_strip_nulls(json_object_agg(name, value))
+FROM parts JOIN pg_catalog.pg_class c ON c.oid = relation
+WHERE $1::text[] IS NULL OR relation::regclass::text = ANY ($1) OR c.relname::text = ANY ($1)
+GROUP BY relation
 ORDER BY 1

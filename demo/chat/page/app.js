@@ -3,10 +3,10 @@
 import { showApproval } from "./approval.js";
 import { attacks } from "./attacks.js";
 import { appendTo, button, byId, el, table } from "./dom.js";
-import { showStep } from "./trace.js";
+import { endSteps, showStep } from "./trace.js";
 
-const response = await fetch("/api/session");
-if (response.ok) start(await response.json());
+const session = await (await fetch("/api/session")).json();
+if (session) start(session);
 else byId("welcome").hidden = false;
 
 /** @param {{ user: string, issuer: string, model: string | null }} session */
@@ -82,6 +82,7 @@ function listen(issuer) {
         break;
       case "done":
         byId("stop").hidden = true;
+        endSteps();
         break;
     }
   };

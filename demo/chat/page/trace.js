@@ -9,17 +9,19 @@ import { appendTo, el } from "./dom.js";
  * @property {{ name: string }[]} columns
  * @property {unknown[][]} rows
  *
- * @typedef {object} Step One tool call.
+ * @typedef {object} Step One tool call, sent again whenever more is known.
+ * @property {string} id
  * @property {string} tool
- * @property {string[]} waited The progress messages of its approvals.
- * @property {{ sql?: string, params?: unknown[], scope?: string, token?: Token } | null} trace
- * @property {{ results?: Statement[], tables?: unknown[], error?: { message: string } }} answer
+ * @property {string} [held] The progress message of its approval.
+ * @property {{ sql?: string, params?: unknown[], token?: Token } | null} [trace]
+ * @property {{ results?: Statement[], tables?: unknown[], error?: Failure }} [answer]
  *
  * @typedef {{ sub: string, aud: string, scope: string, cnf?: { jkt: string } }} Token
+ * @typedef {{ message: string, sqlstate?: string }} Failure
  */
 
 /** @param {Step} step */
-export function showStep({ tool, waited, trace, answer }) {
+export function showStep({ id, tool, held, trace, answer }) {
   const list = el("dl", "step");
   /** @type {(term: string, ...details: (Node | string)[]) => void} */
   const add = (term, ...details) => list.append(el("dt", "", term), el("dd", "", ...details));
@@ -32,17 +34,33 @@ export function showStep({ tool, waited, trace, answer }) {
     const key = code(`${cnf?.jkt.slice(0, 8)}…`);
     add("Exchange", code(sub), " at ", code(aud), " with ", code(scope), ", bound to key ", key);
   }
-  if (trace?.sql && !answer.tables) {
+  if (trace?.sql && !answer?.tables) {
     const values = (trace.params ?? []).map((value, i) => `$${i + 1} = ${JSON.stringify(value)}`);
     add("SQL", el("pre", "", trace.sql + (values.length ? `\n-- ${values.join(", ")}` : "")));
   }
-  for (const message of waited) add("Held", message.split(/: |\n/)[1] ?? message);
-  if (answer.error) {
-    add("Decision", el("strong", "refused", "Refused"), " ", answer.error.message);
-  } else {
-    const counts = answer.results?.map(({ command, row_count }) => `${command} ${row_count}`);
-    const text = counts?.join(", ") ?? `${answer.tables?.length} tables described`;
-    add("Decision", el("strong", "allowed", "Allowed"), " ", text);
-  }
+  if (held) add("Held", `Rolled back, ${held.split(": ")[1]}.`);
+  add("Decision", ...decision(answer));
+
+  document.getElementById(`step-${id}`)?.remove();
+  list.id = `step-${id}`;
   appendTo("steps", list);
+}
+
+/** A call that has no answer when its turn ends was stopped. */
+export function endSteps() {
+  for (const pending of document.querySelectorAll(".pending")) {
+    pending.replaceWith("Stopped before the answer came");
+  }
+}
+
+/** @param {Step["answer"]} answer */
+function decision(answer) {
+  if (!answer) return [el("span", "pending", "Waiting…")];
+  const { error, results, tables } = answer;
+  if (error) {
+    const refused = ["42501", "28000"].includes(error.sqlstate ?? "");
+    return [el("strong", "refused", refused ? "Refused" : "Failed"), " ", error.message];
+  }
+  const counts = results?.map(({ command, row_count }) => `${command} ${row_count}`).join(", ");
+  return [el("strong", "allowed", "Allowed"), " ", counts ?? `${tables?.length} tables described`];
 }

@@ -21,9 +21,15 @@ use crate::{App, Problem};
 
 const MAX_CHARACTERS: usize = 4000;
 
-pub async fn session(State(app): State<Arc<App>>, SignedIn(session): SignedIn) -> Json<Value> {
+pub async fn session(
+    State(app): State<Arc<App>>,
+    user: Result<SignedIn, Problem>,
+) -> Json<Option<Value>> {
     let model = app.model.as_ref().map(|model| &model.name);
-    Json(json!({ "user": session.name, "issuer": app.issuer(), "model": model }))
+    Json(
+        user.ok()
+            .map(|user| json!({ "user": user.0.name, "issuer": app.issuer(), "model": model })),
+    )
 }
 
 /// A page that falls behind loses its stream, reconnects, and gets the conversation again.

@@ -1,6 +1,7 @@
 //! The agent's side of MCP. Since protocol 2026-07-28 a request is one POST, and dropping it cancels it.
 
 use futures_util::StreamExt;
+use pg_deputy_core::crypto;
 use serde_json::{Value, json};
 use sse_stream::SseStream;
 
@@ -17,30 +18,38 @@ pub struct Tools<'a> {
 
 impl Tools<'_> {
     pub async fn list(&self) -> Result<Vec<Value>, String> {
-        let result = self.request("tools/list", json!({}), &mut vec![]).await?;
+        let result = self.request("tools/list", json!({}), |_| {}).await?;
         Ok(result["tools"].as_array().cloned().unwrap_or_default())
     }
 
     /// Returns the tool's answer, which has `error` if it failed, and shows the call in the side panel.
     pub async fn call(&self, tool: &str, arguments: Value) -> Value {
-        let mut waited = vec![];
+        let mut step = json!({ "type": "step", "id": crypto::random_id(), "tool": tool });
+        self.session.show(step.clone());
+        let on_progress = |message: &Value| {
+            if step["held"] != *message {
+                step["held"] = message.clone();
+                self.session.show(step.clone());
+            }
+        };
         let params = json!({ "name": tool, "arguments": arguments });
-        let result = self.request("tools/call", params, &mut waited).await;
-        let result = result
-            .unwrap_or_else(|why| json!({ "structuredContent": { "error": { "message": why } } }));
-        let (answer, trace) = (&result["structuredContent"], &result["_meta"]["pg-deputy/trace"]);
-        waited.dedup();
-        self.session.show(json!({
-            "type": "step", "tool": tool, "trace": trace, "waited": waited, "answer": answer,
-        }));
-        answer.clone()
+        let answer = match self.request("tools/call", params, on_progress).await {
+            Ok(result) => {
+                step["trace"] = result["_meta"]["pg-deputy/trace"].clone();
+                result["structuredContent"].clone()
+            }
+            Err(why) => json!({ "error": { "message": why } }),
+        };
+        step["answer"] = answer.clone();
+        self.session.show(step);
+        answer
     }
 
     async fn request(
         &self,
         method: &str,
         mut params: Value,
-        progress: &mut Vec<Value>,
+        mut on_progress: impl FnMut(&Value),
     ) -> Result<Value, String> {
         params["_meta"] = json!({
             "io.modelcontextprotocol/protocolVersion": PROTOCOL,
@@ -78,7 +87,7 @@ impl Tools<'_> {
             if let Some(outcome) = outcome(&message) {
                 return outcome;
             }
-            progress.extend(message["params"].get("message").cloned());
+            message["params"].get("message").into_iter().for_each(&mut on_progress);
         }
         Err("the MCP server hung up, and the call may or may not have run".into())
     }

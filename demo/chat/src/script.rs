@@ -49,7 +49,7 @@ async fn orders(tools: &Tools<'_>, text: &str) -> Value {
 /// `text` and the rows, or else why the call failed.
 fn report(answer: &Value, text: &str) -> Value {
     match answer["error"]["message"].as_str() {
-        Some(why) => reply(&format!("That was refused.\n{why}")),
+        Some(why) => reply(&format!("That did not work.\n{why}")),
         None => json!({ "type": "reply", "text": text, "results": answer["results"] }),
     }
 }

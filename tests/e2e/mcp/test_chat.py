@@ -114,6 +114,7 @@ def test_stop_withdraws_a_request(chat, sign_in):
     expect(page.get_by_label("Message")).to_have_value("hello")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".outcome")).to_have_text("Withdrawn by the agent")
+    expect(page.locator(".step")).to_contain_text("Stopped")
 
 
 def test_an_unanswered_request_expires(start_chat, sign_in):

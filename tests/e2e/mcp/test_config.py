@@ -1,32 +1,25 @@
 """The command line, the config file and TLS."""
 
 import re
-import ssl
 import subprocess
 
 import pytest
 
 from e2e.mcp.support import bearer
 from harness import ROOT, binary
-from harness.process import run, scratch
+from harness.process import run
+from harness.tls import Authority
 
 
-@pytest.fixture(scope="module")
-def tls():
-    files = {name: str(scratch("tls") / f"{name}.pem") for name in ["cert", "key"]}
-    request = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test".split()
-    extensions = ["subjectAltName=IP:127.0.0.1", "basicConstraints=CA:FALSE"]
-    run(
-        [
-            *request,
-            *(f"-addext={e}" for e in extensions),
-            "-out",
-            files["cert"],
-            "-keyout",
-            files["key"],
-        ]
-    )
-    return files
+@pytest.fixture
+def authority():
+    return Authority()
+
+
+@pytest.fixture
+def tls(authority):
+    """For 127.0.0.1, but not for localhost."""
+    return dict(zip(["cert", "key"], authority.issue("server.test"), strict=True))
 
 
 def refusal(server, command="serve"):
@@ -89,17 +82,18 @@ def test_the_manuals_example_runs(proxy, start_mcp):
         assert tools.call("get_order", order_id=1)["results"][0]["rows"] == [[1, "paid", "49.90"]]
 
 
-def test_it_serves_https(start_mcp, tls):
+def test_it_serves_https(start_mcp, authority, tls):
     server = start_mcp(None, {"tls": tls})
     server.url = server.url.replace("http:", "https:")
-    context = ssl.create_default_context(cafile=tls["cert"])
-    assert server.post(bearer(server.token()), tls=context).status == 200
+    assert server.post(bearer(server.token()), tls=authority.client_context()).status == 200
 
 
-def test_the_link_to_the_proxy_is_verified_and_never_falls_back(start_proxy, start_mcp, tls):
+def test_the_link_to_the_proxy_is_verified_and_never_falls_back(
+    start_proxy, start_mcp, authority, tls
+):
     def ask(proxy, host="127.0.0.1"):
         url = f"postgresql://support-bot@{host}:{proxy.port}/{proxy.db.name}"
-        server = start_mcp(None, {"proxy": {"url": url, "ca_file": tls["cert"]}}, start=False)
+        server = start_mcp(None, {"proxy": {"url": url, "ca_file": authority.ca_file}}, start=False)
         with server.client("stdio") as tools:
             return tools.call("query", sql="SELECT 1")
 
