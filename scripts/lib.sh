@@ -85,3 +85,9 @@ run_python() {
     "$ROOT/scripts/venv"
     DEPUTY_LIBRARY=$(extension_library) DEPUTY_BINARIES=$BINARIES exec "$VENV/bin/python" "$@"
 }
+
+# "NAME vVERSION|LICENCE" for each crate in a build of these packages.
+crates() {
+    cargo tree --locked --offline --edges normal,build --prefix none --format '{p}|{l}' "$@" |
+        sed -E 's/ \(\*\)$//; s/ \([^|]*\|/|/; /^$/d' | sort -u
+}

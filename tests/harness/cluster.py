@@ -64,7 +64,8 @@ class Cluster(Server):
     def init(self):
         self._script("init")
 
-    def start(self):
+    def start(self, settings=None):
+        self._settings |= settings or {}
         self.init()
         hba = self.data / "pg_hba.conf"
         hba.write_text("".join(f"{line}\n" for line in self._hba) + hba.read_text())
@@ -113,10 +114,10 @@ class Cluster(Server):
         standby = Cluster(
             preload=False, pg_config=self.pg_config, library=self.library, start=False
         )
-        standby._settings = settings or {}
+        standby._settings = {}
         source = self.db("postgres").url("postgres")
         standby.run("pg_basebackup", "-d", source, "-D", "data", "-R", "-cfast", "--no-sync")
-        standby.start()
+        standby.start(settings)
         return standby
 
     def wait_for_replay(self, standby):

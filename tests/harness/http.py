@@ -1,8 +1,11 @@
-"""Just enough of an HTTP client: no redirects, no proxies, and no exception for a status."""
+"""Just enough HTTP. The client follows no redirect and raises for no status."""
 
 import http.client
 import json as json_module
+import queue
+import threading
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlencode, urlsplit
 
 
@@ -32,3 +35,27 @@ def request(method, url, form=None, json=None, headers=None, timeout=30, tls=Non
         return Response(response.status, response.headers, response.read().decode())
     finally:
         connection.close()
+
+
+class Receiver(ThreadingHTTPServer):
+    """Accepts any POST of JSON on loopback. `next()` returns its headers and body."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url, self.received = f"http://127.0.0.1:{self.server_port}/", queue.Queue()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def next(self):
+        return self.received.get(timeout=60)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.received.put((self.headers, json_module.loads(body)))
+        self.send_response(204)
+        self.end_headers()

@@ -30,7 +30,7 @@ class Key:
 
     @property
     def private_jwk(self):
-        return self._algorithm.to_jwk(self.private, as_dict=True)
+        return _present(self._algorithm.to_jwk(self.private, as_dict=True) | {"key_ops": None})
 
     @property
     def pem(self):

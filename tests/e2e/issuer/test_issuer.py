@@ -1,10 +1,7 @@
 """The development issuer is strict enough that passing against it means something."""
 
 import base64
-import http.server as http_server
 import json
-import queue
-import threading
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import jwt
@@ -191,24 +188,13 @@ def test_only_the_user_who_was_asked_sees_and_answers_a_request(issuer):
 
 @pytest.mark.parametrize("delivery", ["ping", "push"])
 def test_the_client_is_notified_with_its_own_token(issuer, delivery):
-    notifications = queue.Queue()
-
-    class Endpoint(http_server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            notifications.put((self.headers["Authorization"], body))
-            self.send_response(204)
-            self.end_headers()
-
-    with http_server.HTTPServer(("127.0.0.1", 0), Endpoint) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}/"
-        issuer.add_client(**CLIENT, delivery=delivery, notification_endpoint=endpoint)
+    with http.Receiver() as endpoint:
+        issuer.add_client(**CLIENT, delivery=delivery, notification_endpoint=endpoint.url)
         auth_req_id = ask(issuer, client_notification_token="mine")
         issuer.approve()
-        authorization, body = notifications.get(timeout=30)
+        headers, body = endpoint.next()
 
-    assert (authorization, body["auth_req_id"]) == ("Bearer mine", auth_req_id)
+    assert (headers["Authorization"], body["auth_req_id"]) == ("Bearer mine", auth_req_id)
     assert ("access_token" in body) == (delivery == "push")
     tokens = body if delivery == "push" else poll(issuer, auth_req_id)
     assert verified(issuer, tokens["access_token"])["cnf"] == {"jkt": KEY.thumbprint}
