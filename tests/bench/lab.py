@@ -16,6 +16,8 @@ from .measure import Load
 ALICES_ITEMS = 100_000
 OTHER_USERS = 10_000
 POOL_SIZE = 10
+# Two PgBouncers in session mode hold 64 connections each.
+SETTINGS = {"max_connections": 200}
 A_DAY = 24 * 3600
 
 ITEMS = f"""
@@ -68,12 +70,12 @@ class Lab:
 
     @cached_property
     def cluster(self):
-        return _with_roles(Cluster())
+        return _with_roles(Cluster(SETTINGS))
 
     @cached_property
     def stock_cluster(self):
         scram = "host all scram 127.0.0.1/32 scram-sha-256"
-        return _with_roles(Cluster(preload=False, hba=[scram]))
+        return _with_roles(Cluster(SETTINGS, preload=False, hba=[scram]))
 
     @cached_property
     def issuer(self):
