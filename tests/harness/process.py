@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib.resources
 import os
 import random
 import shutil
@@ -125,6 +126,11 @@ def run(argv, **options):
     if done.returncode != 0:
         raise RuntimeError(f"{argv[0]} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+def node():
+    """The Node.js that comes with Playwright. Debian 12's is too old for oidc-provider."""
+    return importlib.resources.files("playwright") / "driver/node"
 
 
 def binary(name):

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, urlencode, urljoin, urlsplit
 import tomli_w
 
 from harness import ROOT, Service, free_port, http, jose
+from harness.process import node
 from harness.tls import Authority
 
 EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
@@ -72,7 +73,7 @@ class OidcProvider(ForeignIssuer):
         server = ROOT / "tests/interop/oidc-provider/server.js"
         port, callback_port, authority = free_port(), free_port(), Authority()
         environment = {"NODE_EXTRA_CA_CERTS": authority.ca_file}
-        super().__init__(["node", server, "config.json"], port, environment, start=False)
+        super().__init__([node(), server, "config.json"], port, environment, start=False)
         self.url, self.tls = f"https://127.0.0.1:{port}", authority.client_context()
         cert, key = authority.issue()
         self.trust = {"audience": self.audience, "ca_file": authority.ca_file}
