@@ -1,15 +1,14 @@
 //! The config file.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 use pg_deputy_core::endpoint::{self, issuer_name};
-use pg_deputy_core::scope::Scopes;
 use pg_deputy_support::config::{self, SecretSource};
+use pg_deputy_support::values::{Address, Endpoint, ScopeList};
 use pg_deputy_support::{issuer, tls};
 use serde::Deserialize;
 use url::Url;
@@ -28,7 +27,7 @@ const ISSUER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Config {
     #[serde(skip)]
     folder: PathBuf,
-    listen: Option<SocketAddr>,
+    listen: Option<Address>,
     url: Option<Endpoint>,
     tls: Option<Tls>,
     #[serde(default)]
@@ -129,7 +128,7 @@ impl Config {
     }
 
     pub fn http(&self) -> Result<Settings, String> {
-        let listen = self.listen.unwrap_or(([127, 0, 0, 1], 7070).into());
+        let listen = self.listen.map_or(([127, 0, 0, 1], 7070).into(), |address| address.0);
         let is_local = listen.ip().is_loopback();
         if !is_local && self.tls.is_none() && !self.behind_tls_proxy {
             return Err(
@@ -138,7 +137,7 @@ impl Config {
         }
         let url =
             match &self.url {
-                Some(Endpoint(url)) => url.clone(),
+                Some(Endpoint(url)) => endpoint::parse(issuer_name(url.as_str()))?,
                 None if is_local && listen.port() != 0 => {
                     let scheme = if self.tls.is_some() { "https" } else { "http" };
                     endpoint::parse(&format!("{scheme}://{listen}/mcp"))?
@@ -248,40 +247,6 @@ fn origin(text: &str) -> Result<String, String> {
         url.ok_or_else(|| format!("allowed_origins: {text:?} is not like https://app.example"))?;
     let port = url.port_or_known_default().map(|port| format!(":{port}")).unwrap_or_default();
     Ok(format!("{}://{}{port}", url.scheme(), url.host_str().unwrap_or_default()))
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-struct Endpoint(Url);
-
-impl TryFrom<String> for Endpoint {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let url = endpoint::parse(issuer_name(&text))?;
-        match url.query().or(url.fragment()) {
-            Some(_) => Err("it must have no query or fragment".into()),
-            None => Ok(Self(url)),
-        }
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(try_from = "Vec<String>")]
-struct ScopeList(Scopes);
-
-impl TryFrom<Vec<String>> for ScopeList {
-    type Error = String;
-
-    /// The proxy splits `deputy.scope` at commas too.
-    fn try_from(scopes: Vec<String>) -> Result<Self, String> {
-        match scopes.iter().find(|scope| !Scopes::is_valid(scope) || scope.contains(',')) {
-            Some(bad) => {
-                Err(format!("{bad:?} is not one scope: write each as a string of its own"))
-            }
-            None => Ok(Self(scopes.into_iter().collect())),
-        }
-    }
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]

@@ -4,6 +4,7 @@
 pub mod config;
 pub mod issuer;
 pub mod tls;
+pub mod values;
 pub mod webhook;
 
 use std::io;
