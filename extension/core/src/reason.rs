@@ -82,6 +82,7 @@ reasons! {
         RelationNotAllowed => "relation_not_allowed",
         FunctionNotAllowed => "function_not_allowed",
         SettingNotAllowed => "setting_not_allowed",
+        PermissionDenied => "permission_denied",
         RuleBroken => "rule_broken",
         TooManyRows => "too_many_rows",
         ApprovalRequired => "approval_required",
@@ -93,7 +94,10 @@ reasons! {
         ChangeTooLarge => "change_too_large",
         ReadOnlyServer => "read_only_server",
     }
-    "57014" {
+    "23503" {
+        ReferenceNotFound => "reference_not_found",
+    }
+    "25P04" {
         TransactionTimeout => "transaction_timeout",
     }
 }

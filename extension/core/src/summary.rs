@@ -75,6 +75,7 @@ fn line(change: &Change) -> String {
     match change.operation {
         Operation::Read => format!("read with the scope {object} for 120 s"),
         Operation::Insert => format!("new {object} row: {fields}"),
+        Operation::Update if fields.is_empty() => format!("update {object} {row}"),
         Operation::Update => format!("{object} {row}: {fields}"),
         Operation::Delete => format!("delete {object} {row}: {fields}"),
         Operation::Call => format!("call {object}({fields})"),

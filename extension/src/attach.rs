@@ -1,0 +1,173 @@
+//! The ways in which a key is proved and a token attached.
+
+use std::cell::RefCell;
+
+use pg_deputy_core::channel::Channel;
+use pg_deputy_core::crypto::{self, Hash};
+use pg_deputy_core::proof::{self, ProvenKey, Request};
+use pg_deputy_core::reason::{Reason, Refusal, require};
+use pg_deputy_core::secret::Secret;
+
+use crate::approvals::Presented;
+use crate::audit::{self, OrRefuse};
+use crate::identity::Identity;
+use crate::pg::{self, server};
+use crate::{config, handover, limits, session, statement};
+
+thread_local! {
+    static NONCE: RefCell<Option<String>> = const { RefCell::new(None) };
+    /// The first key that was proved on this connection.
+    static KEY: RefCell<Option<String>> = const { RefCell::new(None) };
+    static CHANNEL: RefCell<Option<Channel>> = const { RefCell::new(None) };
+}
+
+/// The key of this connection, from someone who has just shown that they hold it. Only this
+/// module can make one, and an [`Identity`] cannot be made without.
+pub struct Holder(String);
+
+impl Holder {
+    pub fn thumbprint(&self) -> &str {
+        &self.0
+    }
+}
+
+pub fn nonce() -> String {
+    NONCE.with_borrow_mut(|nonce| nonce.get_or_insert_with(crypto::random_id).clone())
+}
+
+pub fn has_channel() -> bool {
+    CHANNEL.with_borrow(Option::is_some)
+}
+
+pub fn attach(token: &str, proof: &str) -> Result<(), Refusal> {
+    let nonce = spend_nonce()?;
+    require_no_identity()?;
+    require(
+        !statement::read_without_token(),
+        Reason::AlreadyAttached,
+        "this statement also uses a protected table: call deputy.attach in a statement of its own",
+    )?;
+    let hash = crypto::sha256(token.as_bytes());
+    let (holder, proven) = prove(proof, proof::ATTACH, &nonce, Some(&hash))?;
+    let identity =
+        Identity::new(token, hash, &holder, proven.claim("may_request").unwrap_or_default())?;
+    handover::to_direct_user();
+    session::install(identity);
+    Ok(())
+}
+
+pub fn approve(token: &str, proof: &str) -> Result<(), Refusal> {
+    let nonce = spend_nonce()?;
+    let identity = Identity::required("presenting an approval")?;
+    let hash = crypto::sha256(token.as_bytes());
+    let (_, proven) = prove(proof, proof::APPROVE, &nonce, Some(&hash))?;
+    let digest = proven.claim("digest").ok_or_else(|| {
+        Reason::ProofMalformed
+            .because("the proof has no digest claim: copy it from the approval_required error")
+    })?;
+    let approval = Presented::new(token, digest);
+    approval.check_holder(&identity)?;
+    identity.present(approval)
+}
+
+pub fn open_channel(proof: &str) -> Result<Secret, Refusal> {
+    let nonce = spend_nonce()?;
+    require_no_identity()?;
+    prove(proof, proof::CHANNEL, &nonce, None)?;
+    let secret = Secret::new(crypto::random_id());
+    CHANNEL.set(Some(Channel::new(&secret, &nonce)));
+    Ok(secret)
+}
+
+pub fn over_channel(message: &[u8]) -> Result<(), Refusal> {
+    require_no_identity()?;
+    session::expect_arrival();
+    let received = CHANNEL.with_borrow_mut(|channel| match channel {
+        Some(channel) => channel.receive(message),
+        None => Err(no_channel()),
+    })?;
+    require_confined()?;
+    server::require_own_transaction(c"deputy.channel_attach");
+    server::prefer_generic_plan();
+
+    let (attach, hash) = (received.attach, received.token_hash);
+    let holder = match attach.proof {
+        "" => KEY.with_borrow(Clone::clone).map(Holder).ok_or_else(no_channel)?,
+        proof => {
+            let nonce = CHANNEL.with_borrow(|channel| channel.as_ref().map(Channel::last_nonce));
+            prove(proof, proof::ATTACH, &nonce.ok_or_else(no_channel)?, Some(&hash))?.0
+        }
+    };
+    let identity = Identity::new(attach.token, hash, &holder, attach.may_request)?;
+    for approval in attach.approvals {
+        identity.present(Presented::new(approval.token, approval.digest))?;
+    }
+    handover::to_client(attach.startup_settings, attach.session_settings)?;
+    pg::limits::set_deadline(limits::transaction_timeout());
+    session::install(identity);
+    Ok(())
+}
+
+/// `CALL deputy.channel_attach` where the utility hook did not take it.
+pub fn refuse_call() -> ! {
+    require_confined().or_refuse();
+    refuse_text_message()
+}
+
+pub fn refuse_text_message() -> ! {
+    audit::refuse(
+        Reason::ChannelMessage.because("a channel message must be a bind value in binary format"),
+    )
+}
+
+/// Any attempt spends the nonce, so that no proof is ever looked at twice.
+fn spend_nonce() -> Result<String, Refusal> {
+    let nonce = NONCE.take().unwrap_or_else(crypto::random_id);
+    require_confined()?;
+    require(
+        !has_channel(),
+        Reason::ChannelOnly,
+        "this connection has a channel, and its identity comes only from the proxy: run your SQL without this call",
+    )?;
+    Ok(nonce)
+}
+
+fn prove(
+    proof: &str,
+    method: &str,
+    nonce: &str,
+    token_hash: Option<&Hash>,
+) -> Result<(Holder, ProvenKey), Refusal> {
+    let target = proof::database_target(&server::database_name());
+    let proven = Request { method, target: &target, nonce: Some(nonce), token_hash }
+        .verify(proof, server::now())?;
+    let first =
+        KEY.with_borrow_mut(|key| key.get_or_insert_with(|| proven.thumbprint().into()).clone());
+    require(
+        first == proven.thumbprint(),
+        Reason::KeyMismatch,
+        "another key was proved on this connection: open a new connection for this one",
+    )?;
+    Ok((Holder(first), proven))
+}
+
+fn require_confined() -> Result<(), Refusal> {
+    require(
+        session::is_confined(),
+        Reason::RoleNotConfined,
+        "only a confined session can use a token: preload pg_deputy, and log in as a member of deputy_agent that is no superuser",
+    )?;
+    config::required()?.check_role()
+}
+
+fn require_no_identity() -> Result<(), Refusal> {
+    require(
+        session::identity().is_none(),
+        Reason::AlreadyAttached,
+        "a token is attached already, and a transaction has only one: end the transaction first",
+    )
+}
+
+fn no_channel() -> Refusal {
+    Reason::ChannelMessage.because("this connection has no channel: call deputy.open_channel first")
+}

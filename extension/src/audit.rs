@@ -1,0 +1,145 @@
+//! One line of JSON in the server log for each write, refusal and approval. The log is not part of
+//! any transaction, and JSON keeps whatever an agent wrote inside its string.
+
+use pg_deputy_core::approval::Challenge;
+use pg_deputy_core::reason::Refusal;
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::pg::plan::Plan;
+use crate::pg::{client, log, server};
+use crate::statement::Journal;
+use crate::{config, scrub, session};
+
+static AUDIT_READS: GucSetting<bool> = GucSetting::<bool>::new(false);
+
+/// The most of a statement that a record holds, in bytes.
+const MAX_STATEMENT: usize = 8 * 1024;
+
+pub fn define_settings() {
+    GucRegistry::define_bool_guc(
+        c"deputy.audit_reads",
+        c"Writes an audit record for each read of an agent too.",
+        c"",
+        &AUDIT_READS,
+        GucContext::Suset,
+        GucFlags::default(),
+    );
+}
+
+pub trait OrRefuse<T> {
+    /// Records a refusal and fails the statement with it.
+    fn or_refuse(self) -> T;
+}
+
+impl<T> OrRefuse<T> for Result<T, Refusal> {
+    fn or_refuse(self) -> T {
+        self.unwrap_or_else(|refusal| refuse(refusal))
+    }
+}
+
+pub fn refuse(refusal: Refusal) -> ! {
+    refuse_with(refusal, json!({}))
+}
+
+/// `detail` is an object, and gains the reason.
+pub fn refuse_with(refusal: Refusal, mut detail: Value) -> ! {
+    self::refusal(&refusal);
+    detail["reason"] = json!(refusal.reason.code());
+    log::raise(&refusal, detail.to_string())
+}
+
+pub fn refusal(refusal: &Refusal) {
+    record(Event::Refusal { reason: refusal.reason.code(), message: &refusal.message });
+}
+
+pub fn write(journal: &Journal) {
+    let tables = journal.targets.iter().map(|target| target.table.name.as_str()).collect();
+    record(Event::Write { tables, rows: journal.rows.len(), xid: server::transaction_id() });
+}
+
+pub fn read(plan: &Plan) {
+    if AUDIT_READS.get() {
+        let tables: Vec<_> =
+            plan.accesses().filter_map(|access| config::table(access.relation)).collect();
+        let mut tables: Vec<_> = tables.iter().map(|table| table.name.as_str()).collect();
+        tables.sort_unstable();
+        tables.dedup();
+        if !tables.is_empty() || plan.marks().next().is_some() {
+            record(Event::Read { tables, rows: plan.rows() });
+        }
+    }
+}
+
+pub fn approval(id: &str, challenge: &Challenge) {
+    record(Event::Approval {
+        approval_id: id,
+        approved_scopes: &challenge.scopes,
+        digest: &challenge.digest,
+        summary: &challenge.summary,
+        xid: server::transaction_id(),
+    });
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+enum Event<'a> {
+    Read {
+        tables: Vec<&'a str>,
+        rows: u64,
+    },
+    Write {
+        tables: Vec<&'a str>,
+        rows: usize,
+        xid: Option<u32>,
+    },
+    Refusal {
+        reason: &'a str,
+        message: &'a str,
+    },
+    Approval {
+        approval_id: &'a str,
+        approved_scopes: &'a [String],
+        digest: &'a str,
+        summary: &'a str,
+        xid: Option<u32>,
+    },
+}
+
+#[derive(Serialize)]
+struct Record<'a> {
+    #[serde(flatten)]
+    event: Event<'a>,
+    issuer: Option<&'a str>,
+    subject: Option<&'a str>,
+    actors: Option<&'a [String]>,
+    key: Option<&'a str>,
+    scopes: Option<Vec<&'a str>>,
+    token_id: Option<&'a str>,
+    statement: &'a str,
+    /// The statement's whole length, if it was cut.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    statement_bytes: Option<usize>,
+}
+
+fn record(event: Event) {
+    let entry = session::identity().map(|identity| identity.entry());
+    let token = entry.as_ref().map(|entry| &entry.token);
+    let (statement, length) = client::with_statement_text(|text| {
+        let start = &text[..text.len().min(MAX_STATEMENT)];
+        (String::from_utf8_lossy(&scrub::text(start)).into_owned(), text.len())
+    });
+    let record = Record {
+        event,
+        issuer: token.map(|token| token.issuer()),
+        subject: token.map(|token| token.subject()),
+        actors: token.map(|token| token.actors()),
+        key: token.and_then(|token| token.key_thumbprint()),
+        scopes: token.map(|token| token.scopes().iter().collect()),
+        token_id: token.map(|token| token.id()),
+        statement: &statement,
+        statement_bytes: Some(length).filter(|length| *length > MAX_STATEMENT),
+    };
+    log::write(&format!("pg_deputy audit: {}", serde_json::to_string(&record).unwrap_or_default()));
+}

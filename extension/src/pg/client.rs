@@ -1,0 +1,115 @@
+//! The connection to the client: its startup packet, and messages to it.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+
+use pg_deputy_core::crypto;
+use pg_deputy_core::settings::Settings;
+use pgrx::pg_sys::panic::pgrx_extern_c_guard as guard;
+use pgrx::pg_sys::{self, libpq::be::Port};
+
+use super::{bytes, c_string, ffi, items, palloc_string, string};
+
+/// A client that has authenticated, and whose settings Postgres has not applied yet.
+pub struct Startup<'a>(&'a mut Port);
+
+impl<'a> Startup<'a> {
+    pub(super) fn new(port: &'a mut Port) -> Self {
+        Self(port)
+    }
+
+    pub fn role(&self) -> pg_sys::Oid {
+        // SAFETY: a backend that has authenticated has a user name.
+        unsafe { pg_sys::get_role_oid(self.0.user_name, true) }
+    }
+
+    pub fn is_replication(&self) -> bool {
+        // SAFETY: a plain global.
+        unsafe { pg_sys::am_walsender }
+    }
+
+    /// The parameter `options`.
+    pub fn options(&self) -> &[u8] {
+        // SAFETY: the port owns the string.
+        unsafe { bytes(self.0.cmdline_options) }.unwrap_or_default()
+    }
+
+    /// The other parameters, which win over `options`.
+    pub fn parameters(&self) -> Settings {
+        // SAFETY: guc_options holds C strings, a name and a value in turn.
+        let texts: Vec<_> =
+            unsafe { items::<c_char>(self.0.guc_options) }.map(std::ptr::from_ref).collect();
+        // SAFETY: as above.
+        let pair = |pair: &[*const c_char]| unsafe {
+            (string(pair[0]).to_ascii_lowercase(), bytes(pair[1]).unwrap_or_default().to_vec())
+        };
+        texts.chunks_exact(2).map(pair).collect()
+    }
+
+    /// Has Postgres apply `settings` in place of all that the client sent.
+    pub fn replace(&mut self, settings: &Settings) {
+        // SAFETY: the list is built in TopMemoryContext, like the one that it replaces.
+        unsafe {
+            let outer = pg_sys::MemoryContextSwitchTo(pg_sys::TopMemoryContext);
+            self.0.cmdline_options = std::ptr::null_mut();
+            self.0.guc_options = settings
+                .iter()
+                .flat_map(|(name, value)| [name.as_bytes(), value])
+                .fold(std::ptr::null_mut(), |list, text| {
+                    pg_sys::lappend(list, palloc_string(text).cast())
+                });
+            pg_sys::MemoryContextSwitchTo(outer);
+        }
+    }
+}
+
+thread_local! {
+    static SOCKET: Cell<*const ffi::CommMethods> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Has [`crate::session::ready`] called just before each ReadyForQuery. No hook runs there.
+pub(super) fn watch_ready() {
+    // SAFETY: the copy lives as long as the process, and differs only in putmessage.
+    unsafe {
+        SOCKET.set(ffi::PqCommMethods);
+        let mut methods = *ffi::PqCommMethods;
+        methods.putmessage = put_message;
+        ffi::PqCommMethods = Box::leak(Box::new(methods));
+    }
+}
+
+unsafe extern "C-unwind" fn put_message(tag: c_char, body: *const c_char, length: usize) -> c_int {
+    // SAFETY: `body` has `length` bytes, and SOCKET was set before this function was installed.
+    unsafe {
+        if tag as u8 == b'Z' && length == 1 {
+            guard(|| crate::session::ready(*body as u8 == b'I'));
+        }
+        ((*SOCKET.get()).putmessage)(tag, body, length)
+    }
+}
+
+/// Sends one of [`pg_deputy_core::channel::report`].
+pub fn report(name: &str, value: &[u8]) {
+    let body = format!("{name}\0{}\0", crypto::encode(value));
+    // SAFETY: only a confined session reports, and it has a client. A failed write ends the
+    // session at its next read.
+    unsafe {
+        pg_sys::ffi::pg_guard_ffi_boundary(|| {
+            ((*ffi::PqCommMethods).putmessage)(b'S' as c_char, body.as_ptr().cast(), body.len())
+        });
+    }
+}
+
+/// Calls `read` with the SQL of the message that the backend is working on, if any.
+pub fn with_statement_text<T>(read: impl FnOnce(&[u8]) -> T) -> T {
+    // SAFETY: Postgres keeps the string until the message is done.
+    read(unsafe { bytes(pg_sys::debug_query_string) }.unwrap_or_default())
+}
+
+/// Replaces the statement that pg_stat_activity shows.
+pub fn show_as_running(text: &[u8]) {
+    // SAFETY: the text is copied.
+    unsafe {
+        pg_sys::pgstat_report_activity(pg_sys::BackendState::STATE_RUNNING, c_string(text).as_ptr())
+    }
+}

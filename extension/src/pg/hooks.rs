@@ -1,0 +1,337 @@
+//! Postgres's hooks. Each one dispatches and chains. Our side runs inside `guard`; the chained
+//! call runs outside it, from a frame that an error may jump over.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use pgrx::pg_sys::panic::pgrx_extern_c_guard as guard;
+use pgrx::pg_sys::{self, libpq, *};
+
+use super::client::Startup;
+use super::plan::{Call, Plan};
+use super::{client, ffi, log, server, shared, sql, tree, utility};
+use crate::session::is_confined;
+use crate::{config, confine, frames, scrub, session, statement};
+
+struct Previous {
+    authentication: libpq::ClientAuthentication_hook_type,
+    analyze: post_parse_analyze_hook_type,
+    planner: planner_hook_type,
+    start: ExecutorStart_hook_type,
+    run: ExecutorRun_hook_type,
+    finish: ExecutorFinish_hook_type,
+    utility: ProcessUtility_hook_type,
+    access: object_access_hook_type,
+    needs_fmgr: needs_fmgr_hook_type,
+    fmgr: fmgr_hook_type,
+    log: emit_log_hook_type,
+    shmem_request: shmem_request_hook_type,
+    shmem_startup: shmem_startup_hook_type,
+}
+
+static PREVIOUS: OnceLock<Previous> = OnceLock::new();
+
+/// The hook that was there before ours.
+macro_rules! previous {
+    ($hook:ident) => {
+        PREVIOUS.get().and_then(|previous| previous.$hook)
+    };
+}
+
+/// Runs in the postmaster, once.
+pub fn install() {
+    macro_rules! replace {
+        ($hook:path, $ours:ident) => {
+            // SAFETY: the postmaster has one thread.
+            unsafe { (&raw mut $hook).replace(Some($ours)) }
+        };
+    }
+    PREVIOUS.get_or_init(|| Previous {
+        authentication: replace!(libpq::ClientAuthentication_hook, authenticated),
+        analyze: replace!(post_parse_analyze_hook, analyzed),
+        planner: replace!(planner_hook, plan),
+        start: replace!(ExecutorStart_hook, start),
+        run: replace!(ExecutorRun_hook, run),
+        finish: replace!(ExecutorFinish_hook, finish),
+        utility: replace!(ProcessUtility_hook, process_utility),
+        access: replace!(object_access_hook, access),
+        needs_fmgr: replace!(needs_fmgr_hook, needs_fmgr),
+        fmgr: replace!(fmgr_hook, fmgr),
+        log: replace!(emit_log_hook, emit_log),
+        shmem_request: replace!(shmem_request_hook, shmem_request),
+        shmem_startup: replace!(shmem_startup_hook, shmem_startup),
+    });
+}
+
+/// Adds the callbacks that only a confined session needs.
+pub fn watch_session() {
+    use SysCacheIdentifier::{AUTHMEMROLEMEM, AUTHOID, NAMESPACEOID, PROCOID};
+    // SAFETY: the callbacks are static and take no argument.
+    unsafe {
+        RegisterXactCallback(Some(transaction), std::ptr::null_mut());
+        before_shmem_exit(Some(exiting), Datum::null());
+        RegisterSubXactCallback(Some(subtransaction), std::ptr::null_mut());
+        CacheRegisterRelcacheCallback(Some(relation_changed), Datum::null());
+        for cache in [AUTHMEMROLEMEM, AUTHOID, NAMESPACEOID, PROCOID] {
+            CacheRegisterSyscacheCallback(cache as c_int, Some(catalog_changed), Datum::null());
+        }
+    }
+    client::watch_ready();
+}
+
+/// Whether the agent or the owner's code is at work, and not our own SQL.
+fn watching() -> bool {
+    is_confined() && !sql::is_running()
+}
+
+// SAFETY, for each hook below: Postgres passes valid pointers, and the previous hook gets them
+// unchanged.
+
+unsafe extern "C-unwind" fn authenticated(port: *mut libpq::be::Port, status: c_int) {
+    unsafe {
+        if let Some(previous) = previous!(authentication) {
+            previous(port, status);
+        }
+        if status == STATUS_OK as c_int {
+            guard(|| session::log_in(Startup::new(&mut *port)));
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn analyzed(
+    state: *mut ParseState,
+    query: *mut Query,
+    jumble: *mut JumbleState,
+) {
+    unsafe {
+        if watching() {
+            guard(|| confine::analyzed(tree::Query::new(&*query)));
+        }
+        if let Some(previous) = previous!(analyze) {
+            previous(state, query, jumble);
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn plan(
+    query: *mut Query,
+    text: *const c_char,
+    mut options: c_int,
+    params: ParamListInfo,
+) -> *mut PlannedStmt {
+    unsafe {
+        let planner = previous!(planner).unwrap_or(ffi::standard_planner);
+        if !watching() {
+            return planner(query, text, options, params);
+        }
+        let (marks, parallel) = guard(|| {
+            let outlook = confine::planning(tree::Query::new(&*query));
+            (super::plan::encode(&outlook.marks), outlook.parallel)
+        });
+        if !parallel {
+            options &= !(CURSOR_OPT_PARALLEL_OK as c_int);
+        }
+        let planned = planner(query, text, options, params);
+        guard(|| (*planned).invalItems = list_concat((*planned).invalItems, marks));
+        planned
+    }
+}
+
+unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
+    unsafe {
+        if watching() {
+            guard(|| statement::starting(&Plan::new(&*query)));
+        } else if server::is_parallel_worker() {
+            guard(crate::limits::start_worker);
+        }
+        previous!(start).unwrap_or(ffi::standard_ExecutorStart)(query, flags);
+    }
+}
+
+unsafe extern "C-unwind" fn run(
+    query: *mut QueryDesc,
+    direction: ScanDirection::Type,
+    count: u64,
+    #[cfg(not(feature = "pg18"))] once: bool,
+) {
+    unsafe {
+        let run = || {
+            previous!(run).unwrap_or(ffi::standard_ExecutorRun)(
+                query,
+                direction,
+                count,
+                #[cfg(not(feature = "pg18"))]
+                once,
+            )
+        };
+        if !watching() {
+            return run();
+        }
+        let role = guard(|| statement::running(&Plan::new(&*query)));
+        if role == statement::Role::Cascade {
+            log::without_row_values(run);
+        } else {
+            run();
+        }
+        guard(|| statement::ran(&Plan::new(&*query), role));
+    }
+}
+
+unsafe extern "C-unwind" fn finish(query: *mut QueryDesc) {
+    unsafe {
+        let top = watching() && Plan::new(&*query).writes() && guard(statement::enter);
+        previous!(finish).unwrap_or(ffi::standard_ExecutorFinish)(query);
+        if top {
+            guard(statement::end);
+        }
+    }
+}
+
+#[expect(clippy::too_many_arguments, reason = "the signature is Postgres's")]
+unsafe extern "C-unwind" fn process_utility(
+    plan: *mut PlannedStmt,
+    text: *const c_char,
+    read_only_tree: bool,
+    context: ProcessUtilityContext::Type,
+    params: ParamListInfo,
+    environment: *mut QueryEnvironment,
+    dest: *mut DestReceiver,
+    completion: *mut QueryCompletion,
+) {
+    use confine::Handling;
+    unsafe {
+        let handling = match watching() {
+            true => guard(|| {
+                confine::utility(utility::read((*plan).utilityStmt), tree::Params::new(params))
+            }),
+            false => Handling::Run,
+        };
+        if handling != Handling::Done {
+            previous!(utility).unwrap_or(ffi::standard_ProcessUtility)(
+                plan,
+                text,
+                read_only_tree,
+                context,
+                params,
+                environment,
+                dest,
+                completion,
+            );
+        }
+        if handling == Handling::RunAsStatement {
+            guard(statement::end);
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn access(
+    access: ObjectAccessType::Type,
+    class: Oid,
+    object: Oid,
+    part: c_int,
+    argument: *mut c_void,
+) {
+    unsafe {
+        if access == ObjectAccessType::OAT_FUNCTION_EXECUTE
+            && watching()
+            && server::is_outside_statement()
+        {
+            guard(confine::called_outside_statement);
+        }
+        if let Some(previous) = previous!(access) {
+            previous(access, class, object, part, argument);
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn needs_fmgr(function: Oid) -> bool {
+    unsafe {
+        (watching() && guard(|| frames::is_tracked(function)))
+            || previous!(needs_fmgr).is_some_and(|previous| previous(function))
+    }
+}
+
+unsafe extern "C-unwind" fn fmgr(
+    event: FmgrHookEventType::Type,
+    function: *mut FmgrInfo,
+    private: *mut pg_sys::Datum,
+) {
+    unsafe {
+        // An error at the start is followed by no other event, so a frame is pushed last.
+        let starting = event == FmgrHookEventType::FHET_START;
+        if watching() && !starting {
+            frames::leave();
+        }
+        if let Some(previous) = previous!(fmgr) {
+            previous(event, function, private);
+        }
+        if watching() && starting {
+            guard(|| frames::enter(&Call::new(&*function)));
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn emit_log(error: *mut ErrorData) {
+    unsafe {
+        // Only a client can have sent a token.
+        if !MyProcPort.is_null() {
+            scrub::log_entry(&mut log::Entry::new(&mut *error));
+        }
+        if let Some(previous) = previous!(log) {
+            previous(error);
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn shmem_request() {
+    unsafe {
+        if let Some(previous) = previous!(shmem_request) {
+            previous();
+        }
+        guard(shared::request);
+    }
+}
+
+unsafe extern "C-unwind" fn shmem_startup() {
+    unsafe {
+        if let Some(previous) = previous!(shmem_startup) {
+            previous();
+        }
+        guard(shared::attach);
+    }
+}
+
+unsafe extern "C-unwind" fn transaction(event: XactEvent::Type, _: *mut c_void) {
+    unsafe {
+        guard(|| match event {
+            XactEvent::XACT_EVENT_PRE_COMMIT => statement::before_commit(),
+            XactEvent::XACT_EVENT_PRE_PREPARE => confine::preparing_transaction(),
+            XactEvent::XACT_EVENT_COMMIT => session::transaction_ended(true),
+            XactEvent::XACT_EVENT_ABORT => session::transaction_ended(false),
+            _ => {}
+        });
+    }
+}
+
+unsafe extern "C-unwind" fn subtransaction(
+    event: SubXactEvent::Type,
+    id: SubTransactionId,
+    _: SubTransactionId,
+    _: *mut c_void,
+) {
+    if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+        unsafe { guard(|| statement::subtransaction_aborted(id)) }
+    }
+}
+
+unsafe extern "C-unwind" fn relation_changed(_: pg_sys::Datum, relation: Oid) {
+    unsafe { guard(|| config::relation_changed(Some(relation).filter(|oid| *oid != InvalidOid))) }
+}
+
+unsafe extern "C-unwind" fn catalog_changed(_: pg_sys::Datum, _: c_int, _: u32) {
+    unsafe { guard(config::forget) }
+}
+
+unsafe extern "C-unwind" fn exiting(_: c_int, _: pg_sys::Datum) {
+    session::detach();
+}

@@ -1,0 +1,127 @@
+//! The deadline's timer, and the limit on this process's memory.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::{Cell, LazyCell};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use pgrx::pg_sys;
+
+use super::ffi;
+
+static EXPIRED: AtomicBool = AtomicBool::new(false);
+/// The memory allowance in force, in bytes. 0 is none.
+static ALLOWANCE: AtomicU64 = AtomicU64::new(0);
+/// RLIMIT_DATA as the server was started with.
+static OUTER_LIMIT: AtomicU64 = AtomicU64::new(libc::RLIM_INFINITY);
+
+thread_local! {
+    // SAFETY: timeouts are initialized before any hook of a session runs.
+    static TIMER: LazyCell<i32> = LazyCell::new(|| unsafe {
+        pg_sys::ffi::pg_guard_ffi_boundary(|| ffi::RegisterTimeout(ffi::USER_TIMEOUT, expire))
+    });
+    static ARMED: Cell<bool> = const { Cell::new(false) };
+    /// What the process used before it did any work for the client.
+    static BASE: LazyCell<u64> = LazyCell::new(data_size);
+}
+
+pub fn has_deadline() -> bool {
+    ARMED.get()
+}
+
+/// Ends the session after `milliseconds`. An error would not do: a client that sends nothing
+/// would never see it, and would keep its locks.
+pub fn set_deadline(milliseconds: i32) {
+    ARMED.set(true);
+    // SAFETY: the timer is registered. Neither call raises an error.
+    TIMER.with(|timer| unsafe {
+        match milliseconds {
+            0 => ffi::disable_timeout(**timer, false),
+            _ => ffi::enable_timeout_after(**timer, milliseconds),
+        }
+    });
+}
+
+pub fn clear_deadline() {
+    if ARMED.replace(false) {
+        // SAFETY: as above.
+        TIMER.with(|timer| unsafe { ffi::disable_timeout(**timer, false) });
+    }
+}
+
+pub fn deadline_has_passed() -> bool {
+    EXPIRED.load(Relaxed)
+}
+
+unsafe extern "C" fn expire() {
+    EXPIRED.store(true, Relaxed);
+    // SAFETY: this is what Postgres's own handler of SIGTERM does.
+    unsafe {
+        (&raw mut pg_sys::ProcDiePending).write_volatile(1);
+        (&raw mut pg_sys::InterruptPending).write_volatile(1);
+        ffi::SetLatch(pg_sys::MyLatch);
+    }
+}
+
+/// Makes allocations fail once the process has grown by `bytes`. 0 lifts the limit.
+pub fn limit_memory(bytes: u64) {
+    let before = ALLOWANCE.swap(bytes, Relaxed);
+    if before == bytes {
+        return;
+    }
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls only touch `limit`. The soft limit stays within what it was.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_DATA, &mut limit);
+        if before == 0 {
+            OUTER_LIMIT.store(limit.rlim_cur, Relaxed);
+        }
+        limit.rlim_cur = OUTER_LIMIT.load(Relaxed);
+        if bytes > 0 {
+            limit.rlim_cur = limit.rlim_cur.min(BASE.with(|base| **base) + bytes);
+        }
+        libc::setrlimit(libc::RLIMIT_DATA, &limit);
+    }
+}
+
+fn data_size() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kilobytes = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmData:")?.split_whitespace().next()?.parse().ok());
+    kilobytes.unwrap_or(0_u64) * 1024
+}
+
+/// Rust aborts when an allocation fails, and an abort restarts the whole server. So ours may
+/// pass the limit, which is put back as soon as it has.
+struct AboveTheLimit;
+
+#[global_allocator]
+static ALLOCATOR: AboveTheLimit = AboveTheLimit;
+
+// SAFETY: each call goes to the system's allocator, again only if it failed and changed nothing.
+unsafe impl GlobalAlloc for AboveTheLimit {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        retry_unlimited(|| unsafe { System.alloc(layout) })
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        retry_unlimited(|| unsafe { System.realloc(block, layout, size) })
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[inline]
+fn retry_unlimited(allocate: impl Fn() -> *mut u8) -> *mut u8 {
+    let block = allocate();
+    if !block.is_null() {
+        return block;
+    }
+    let allowance = ALLOWANCE.load(Relaxed);
+    limit_memory(0);
+    let block = allocate();
+    limit_memory(allowance);
+    block
+}
