@@ -1,5 +1,6 @@
 //! TOML config files, and the secrets that they point to.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,20 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
         let (path, why) = (path.display(), error.message());
         format!("{path}, line {}: {}{why}", number + 1, key.unwrap_or_default())
     })
+}
+
+/// An error in the form of [`load`]'s, about a value that parsed but cannot be used. For a key
+/// that is missing, the line is its table's.
+pub fn error_at(path: &Path, keys: &[&str], why: impl Display) -> String {
+    let text = read_file(path).unwrap_or_default();
+    let document = toml::de::DeTable::parse_recoverable(&text).0;
+    let (mut table, mut start) = (Some(document.get_ref()), 0);
+    for key in keys {
+        let Some(value) = table.and_then(|table| table.get(*key)) else { break };
+        (table, start) = (value.get_ref().as_table(), value.span().start);
+    }
+    let line = text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
+    format!("{}, line {line}: {}: {why}", path.display(), keys.join("."))
 }
 
 /// UTF-8 text, without a byte order mark.
