@@ -6,6 +6,7 @@ use pg_deputy_core::reason::{Reason, Refusal};
 use pg_deputy_core::settings::Settings;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 
+use crate::frames;
 use crate::pg::guc::{self, As};
 use crate::pg::{self, catalog, server};
 
@@ -143,6 +144,15 @@ pub fn apply() {
 pub fn start_worker() {
     if catalog::is_agent(server::login_role()) {
         limit_memory();
+    }
+}
+
+/// A transaction or a subtransaction is being aborted.
+pub fn after_error() {
+    pg::limits::keep_deadline();
+    // Cleaning up must not run out of memory.
+    if frames::is_empty() {
+        lift_memory();
     }
 }
 

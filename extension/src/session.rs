@@ -104,8 +104,7 @@ pub fn transaction_ended(committed: bool) {
         handover::note_state();
     }
     if !committed {
-        // Cleaning up must not run out of memory.
-        limits::lift_memory();
+        limits::after_error();
     }
     match (TENURE.get(), committed) {
         (Tenure::Transaction, _) => detach(),

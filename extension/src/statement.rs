@@ -179,6 +179,7 @@ pub fn transaction_ended() {
 }
 
 pub fn subtransaction_aborted(id: u32) {
+    limits::after_error();
     if RUNNING.get().is_none_or(|began_in| began_in >= id) && frames::is_empty() {
         RUNNING.set(None);
         JOURNAL.take();

@@ -118,7 +118,11 @@ impl StepUp<'_> {
             Reason::ApprovalInvalid,
             "the approval is from another user: ask this one",
         )?;
-        token.check_binding(standing.key_thumbprint().unwrap_or_default())?;
+        require(
+            token.key_thumbprint().is_some() && token.key_thumbprint() == standing.key_thumbprint(),
+            Reason::ApprovalInvalid,
+            "the step-up token is not bound to the agent's key: ask for it with a DPoP proof",
+        )?;
         require(
             token.signed_hash() != standing.signed_hash(),
             Reason::ApprovalInvalid,

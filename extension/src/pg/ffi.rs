@@ -64,7 +64,8 @@ unsafe extern "C-unwind" {
     ) -> bool;
 
     pub fn RegisterTimeout(id: c_int, handler: unsafe extern "C" fn()) -> c_int;
-    pub fn enable_timeout_after(id: c_int, milliseconds: c_int);
+    pub fn GetCurrentTimestamp() -> TimestampTz;
+    pub fn enable_timeout_at(id: c_int, time: TimestampTz);
     pub fn disable_timeout(id: c_int, keep_indicator: bool);
     pub fn SetLatch(latch: *mut Latch);
 

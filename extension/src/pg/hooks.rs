@@ -187,7 +187,6 @@ unsafe extern "C-unwind" fn finish(query: *mut QueryDesc) {
     }
 }
 
-#[expect(clippy::too_many_arguments, reason = "the signature is Postgres's")]
 unsafe extern "C-unwind" fn process_utility(
     plan: *mut PlannedStmt,
     text: *const c_char,

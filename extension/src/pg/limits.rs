@@ -19,33 +19,44 @@ thread_local! {
     static TIMER: LazyCell<i32> = LazyCell::new(|| unsafe {
         pg_sys::ffi::pg_guard_ffi_boundary(|| ffi::RegisterTimeout(ffi::USER_TIMEOUT, expire))
     });
-    static ARMED: Cell<bool> = const { Cell::new(false) };
+    /// When the session must be idle again. `i64::MAX` is never.
+    static DEADLINE: Cell<Option<pg_sys::TimestampTz>> = const { Cell::new(None) };
     /// What the process used before it did any work for the client.
     static BASE: LazyCell<u64> = LazyCell::new(data_size);
 }
 
 pub fn has_deadline() -> bool {
-    ARMED.get()
+    DEADLINE.get().is_some()
 }
 
 /// Ends the session after `milliseconds`. An error would not do: a client that sends nothing
 /// would never see it, and would keep its locks.
 pub fn set_deadline(milliseconds: i32) {
-    ARMED.set(true);
-    // SAFETY: the timer is registered. Neither call raises an error.
-    TIMER.with(|timer| unsafe {
-        match milliseconds {
-            0 => ffi::disable_timeout(**timer, false),
-            _ => ffi::enable_timeout_after(**timer, milliseconds),
-        }
-    });
+    // SAFETY: it only reads the clock.
+    let now = unsafe { ffi::GetCurrentTimestamp() };
+    DEADLINE.set(Some(if milliseconds == 0 {
+        i64::MAX
+    } else {
+        now + i64::from(milliseconds) * 1000
+    }));
+    keep_deadline();
 }
 
 pub fn clear_deadline() {
-    if ARMED.replace(false) {
-        // SAFETY: as above.
-        TIMER.with(|timer| unsafe { ffi::disable_timeout(**timer, false) });
+    if DEADLINE.take().is_some() {
+        keep_deadline();
     }
+}
+
+/// Makes the timer agree with the deadline. Postgres stops every timer when an error reaches it.
+pub fn keep_deadline() {
+    // SAFETY: the timer is registered. Neither call raises an error.
+    TIMER.with(|timer| unsafe {
+        match DEADLINE.get() {
+            None | Some(i64::MAX) => ffi::disable_timeout(**timer, false),
+            Some(deadline) => ffi::enable_timeout_at(**timer, deadline),
+        }
+    });
 }
 
 pub fn deadline_has_passed() -> bool {

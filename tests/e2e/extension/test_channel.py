@@ -177,7 +177,9 @@ def test_what_the_owners_code_leaves_does_not_reach_the_next_user(store, channel
     assert store.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
     left = "SELECT current_setting('app.note'), to_regclass('scratch')"
     assert wire.rows(channel.run(left, "bob")) == [("", None)]
-    assert [wire.errors(channel.run(sql, "bob"))[0]["C"] for sql in ["SELECT lastval()", "FETCH kept"]] == [
+    assert [
+        wire.errors(channel.run(sql, "bob"))[0]["C"] for sql in ["SELECT lastval()", "FETCH kept"]
+    ] == [
         "55000",
         "34000",
     ]

@@ -244,7 +244,8 @@ def test_a_plan_that_started_without_a_token_is_checked_when_it_runs(agent):
 
 
 @pytest.mark.parametrize(
-    "power", ["ALTER ROLE {} SUPERUSER", "ALTER ROLE {} BYPASSRLS", "ALTER TABLE orders OWNER TO {}"]
+    "power",
+    ["ALTER ROLE {} SUPERUSER", "ALTER ROLE {} BYPASSRLS", "ALTER TABLE orders OWNER TO {}"],
 )
 def test_a_role_that_policies_do_not_hold_cannot_attach(trusting, power):
     role = f"{trusting.name}_role"
