@@ -26,7 +26,7 @@ const ISSUER_TIMEOUT: Duration = Duration::from_secs(5);
 #[serde(deny_unknown_fields)]
 pub struct Config {
     #[serde(skip)]
-    folder: PathBuf,
+    path: PathBuf,
     listen: Option<Address>,
     url: Option<Endpoint>,
     tls: Option<Tls>,
@@ -110,13 +110,14 @@ impl Default for Limits {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self, String> {
-        Ok(Self { folder: path.parent().unwrap_or(path).into(), ..config::load(path)? })
+        Ok(Self { path: path.into(), ..config::load(path)? })
     }
 
     pub fn toolbox(&self) -> Result<Toolbox, String> {
         let Limits { rows, bytes, calls, calls_per_user } = self.limits;
         if [rows, calls, calls_per_user].contains(&0) || !(1024..=1 << 30).contains(&bytes) {
-            return Err("limits: each must be at least 1, and bytes from 1024 to 1073741824".into());
+            return Err(self
+                .error(&["limits"], "each must be at least 1, and bytes from 1024 to 1073741824"));
         }
         Ok(Toolbox {
             tools: self.tools()?,
@@ -131,29 +132,31 @@ impl Config {
         let listen = self.listen.map_or(([127, 0, 0, 1], 7070).into(), |address| address.0);
         let is_local = listen.ip().is_loopback();
         if !is_local && self.tls.is_none() && !self.behind_tls_proxy {
-            return Err(
-                "listen: off loopback, tokens need TLS: add [tls], or set behind_tls_proxy".into(),
-            );
+            return Err(self.error(
+                &["listen"],
+                "off loopback, tokens need TLS: add [tls], or set behind_tls_proxy",
+            ));
         }
-        let url =
-            match &self.url {
-                Some(Endpoint(url)) => endpoint::parse(issuer_name(url.as_str()))?,
-                None if is_local && listen.port() != 0 => {
-                    let scheme = if self.tls.is_some() { "https" } else { "http" };
-                    endpoint::parse(&format!("{scheme}://{listen}/mcp"))?
-                }
-                None => return Err(
-                    "url: set it to the address that clients use, such as https://mcp.example/mcp"
-                        .into(),
-                ),
-            };
+        let url = match &self.url {
+            Some(Endpoint(url)) => endpoint::parse(issuer_name(url.as_str()))?,
+            None if is_local && listen.port() != 0 => {
+                let scheme = if self.tls.is_some() { "https" } else { "http" };
+                endpoint::parse(&format!("{scheme}://{listen}/mcp"))?
+            }
+            None => {
+                return Err(self.error(
+                    &["url"],
+                    "set it to the address that clients use, such as https://mcp.example/mcp",
+                ));
+            }
+        };
         let trusted =
             self.issuer.as_ref().ok_or("serve needs an [issuer] table with the issuer's url")?;
-        let http = issuer::http_client(self.path(&trusted.ca_file).as_deref(), ISSUER_TIMEOUT)?;
+        let http = issuer::http_client(self.file(&trusted.ca_file).as_deref(), ISSUER_TIMEOUT)?;
         let audience = trusted.audience.as_deref().unwrap_or(issuer_name(url.as_str()));
         let subject_claim = trusted.subject_claim.as_deref().unwrap_or("sub");
         let tls = self.tls.as_ref().map(|files| {
-            tls::server_config(&self.folder.join(&files.cert), &self.folder.join(&files.key))
+            tls::server_config(&self.folder().join(&files.cert), &self.folder().join(&files.key))
         });
         Ok(Settings {
             listen,
@@ -170,9 +173,13 @@ impl Config {
     }
 
     fn tools(&self) -> Result<Vec<Tool>, String> {
+        const NO_SCOPE: &str = "name at least one scope";
         let tool = |name: &str, kind, scopes: &ScopeList, may_request: &ScopeList| {
             if scopes.0.is_empty() {
-                return Err(format!("{name}: scopes must name at least one scope"));
+                return Err(match kind {
+                    Kind::Named { .. } => self.error(&["tools", name, "scopes"], NO_SCOPE),
+                    _ => self.error(&["query", "scopes"], NO_SCOPE),
+                });
             }
             Ok(Tool {
                 name: name.into(),
@@ -189,7 +196,8 @@ impl Config {
         for (ToolName(name), named) in &self.tools {
             let mut names = BTreeSet::new();
             if let Some(twice) = named.parameters.iter().find(|each| !names.insert(&each.name)) {
-                return Err(format!("{name}: two parameters are named {}", twice.name));
+                let why = format!("two parameters are named {}", twice.name);
+                return Err(self.error(&["tools", name, "parameters"], why));
             }
             let kind = Kind::Named {
                 description: named.description.clone(),
@@ -206,9 +214,10 @@ impl Config {
     }
 
     fn proxy(&self) -> Result<Proxy, String> {
-        const SHAPE: &str = "proxy.url must be postgresql://AGENT@HOST:PORT/DATABASE and no more: \
+        const SHAPE: &str = "it must be postgresql://AGENT@HOST:PORT/DATABASE and no more: \
             the secret goes in proxy.secret, and a private CA in proxy.ca_file";
-        let url = Url::parse(&self.proxy.url).map_err(|_| SHAPE)?;
+        let misshapen = || self.error(&["proxy", "url"], SHAPE);
+        let url = Url::parse(&self.proxy.url).map_err(|_| misshapen())?;
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let (agent, database) = (decode(url.username()), decode(url.path().trim_matches('/')));
         let host = url.host_str().unwrap_or_default();
@@ -216,9 +225,9 @@ impl Config {
             || [host, &agent, &database].contains(&"")
             || url.password().or(url.query()).is_some()
         {
-            return Err(SHAPE.into());
+            return Err(misshapen());
         }
-        let ca_file = self.path(&self.proxy.ca_file);
+        let ca_file = self.file(&self.proxy.ca_file);
         let may_be_plain = ca_file.is_none() && endpoint::parse(&format!("http://{host}")).is_ok();
         let tls = (!may_be_plain).then(|| tls::client_config(ca_file.as_deref())).transpose()?;
         Ok(Proxy {
@@ -229,14 +238,22 @@ impl Config {
             secret: self
                 .proxy
                 .secret
-                .read(&self.folder)
-                .map_err(|why| format!("proxy.secret: {why}"))?,
+                .read(self.folder())
+                .map_err(|why| self.error(&["proxy", "secret"], why))?,
             tls: tls.map(|config| Arc::new(config).into()),
         })
     }
 
-    fn path(&self, relative: &Option<PathBuf>) -> Option<PathBuf> {
-        relative.as_ref().map(|path| self.folder.join(path))
+    fn error(&self, keys: &[&str], why: impl std::fmt::Display) -> String {
+        config::error_at(&self.path, keys, why)
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn file(&self, relative: &Option<PathBuf>) -> Option<PathBuf> {
+        relative.as_ref().map(|path| self.folder().join(path))
     }
 }
 
