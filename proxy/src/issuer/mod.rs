@@ -52,6 +52,11 @@ impl Issuer {
         let ca_file = config.issuer.ca_file.as_ref().map(|path| config.file(path));
         let http = issuer::http_client(ca_file.as_deref(), config.issuer.timeout.0)
             .map_err(|why| config.error(&["issuer", "ca_file"], why))?;
+        let is_known = |name: &str| ["code", "agent", "summary"].contains(&name).then(String::new);
+        if template::fill(&config.issuer.binding_message, is_known).is_err() {
+            let why = "it can hold only {code}, {agent} and {summary}";
+            return Err(config.error(&["issuer", "binding_message"], why));
+        }
         let (metadata, nonce) = Default::default();
         Ok(Self { config: config.issuer.clone(), http, metadata, nonce })
     }

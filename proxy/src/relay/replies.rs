@@ -132,7 +132,7 @@ impl Relay {
             if status == IDLE && !self.output.is_live() {
                 self.interrupt(server, Interruption::Diverged);
             }
-        } else if status == IDLE {
+        } else if status == IDLE && head.request.is_simple() {
             return Err(unexpected());
         }
         Ok((status == IDLE).then(|| self.finish(server)))

@@ -49,11 +49,19 @@ impl Relay {
                     Some(Step::Sent) => self.trim_input(server),
                     Some(Step::Again) => {}
                     Some(Step::Stop(event)) => return Ok(Some(event)),
+                    None if self.has_only_described(server) => server.own_sync(),
                     None => break,
                 }
             }
         }
         Ok(None)
+    }
+
+    /// After Parse, Describe and Flush a driver may pause, even to use a second connection. The
+    /// backend holds nothing that it needs, and waiting there could deadlock the pool.
+    fn has_only_described(&self, server: &Server) -> bool {
+        !(server.run.has_begun || server.is_busy() || self.skipping)
+            && self.cursor == self.input.len()
     }
 
     fn send_next(&mut self, input: &[u8], server: &mut Server) -> Result<Option<Step>, Failure> {

@@ -87,8 +87,7 @@ impl Relay {
             build::describe(server.output.tail(), ABSENT_STATEMENT);
             server.expect_own(Request::Describe(None), &(0..0));
         }
-        server.output.push(build::SYNC);
-        server.expect_own(Request::Sync, &(0..0));
+        server.own_sync();
         Ok(())
     }
 

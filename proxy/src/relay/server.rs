@@ -60,6 +60,8 @@ pub(super) struct Run {
     /// The client as it was at the attach, for as long as all its messages since are kept.
     pub start: Option<ClientState>,
     pub attached: bool,
+    /// Whether there has been more than parsing and describing.
+    pub has_begun: bool,
     /// [`Prepared::clock`] at the attach.
     pub first_statement: u64,
     pub settings_changed: bool,
@@ -187,6 +189,8 @@ impl Server {
     pub(super) fn expect(&mut self, expected: Expected) {
         // What follows ReadyForQuery may need an attach, and only the status tells.
         self.flow = if expected.request.ends_group() { Flow::Settling } else { Flow::Open };
+        self.run.has_begun |=
+            expected.request.ends_group() || matches!(expected.request, Request::Bind(..));
         if expected.request.is_simple() {
             self.prepared.forget_unnamed();
         }
@@ -201,6 +205,11 @@ impl Server {
     pub(super) fn own_query(&mut self, sql: &str) {
         build::query(self.output.tail(), sql);
         self.expect_own(Request::Query { renewal: false }, &(0..0));
+    }
+
+    pub(super) fn own_sync(&mut self) {
+        self.output.push(build::SYNC);
+        self.expect_own(Request::Sync, &(0..0));
     }
 
     /// Writes a Parse of `statement`, for the caller to [`Self::expect`].
