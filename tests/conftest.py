@@ -1,9 +1,12 @@
 """The fixtures that every suite shares."""
 
 import contextlib
+import os
+import shutil
 import signal
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from harness import Cluster, Issuer, Proxy, load_shop, process
 
@@ -61,6 +64,14 @@ def proxy(shop, start_proxy):
 def start_cluster():
     with contextlib.ExitStack() as clusters:
         yield lambda **options: clusters.enter_context(Cluster(**options))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+    assert chromium, "install chromium, or name a browser in CHROMIUM"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
 
 
 def pytest_configure():

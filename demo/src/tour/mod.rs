@@ -99,9 +99,8 @@ async fn thefts(options: &Options, provider: &Provider, alice: &Person<'_>) -> a
 
     let key = SigningKey::generate();
     let token = provider.exchange(alice, &key).await?;
-    let database = connect(&options.database).await?;
     let target = proof::database_target(options.database.get_dbname().unwrap_or_default());
-    let prove = async |key| {
+    let prove = async |database: &Client, key| {
         let nonce: String = database.query_one("SELECT deputy.nonce()", &[]).await?.try_get(0)?;
         let request = proof::Request {
             method: proof::ATTACH,
@@ -111,21 +110,23 @@ async fn thefts(options: &Options, provider: &Provider, alice: &Person<'_>) -> a
         };
         anyhow::Ok(request.sign(key, now()))
     };
-    let attach = async |proof: &str| {
-        database.batch_execute("ROLLBACK; BEGIN").await?;
+    let attach = async |database: &Client, proof: &str| {
+        database.batch_execute("BEGIN").await?;
         println!("=> SELECT deputy.attach(token, proof)");
         database.execute("SELECT deputy.attach($1, $2)", &[&token, &proof]).await
     };
 
     heading("5. Postgres itself checks each token. With no proxy, an agent proves its key.");
-    let recorded = prove(&key).await?;
-    attach(&recorded).await?;
-    expect_rows(show(&database, "SELECT deputy.owner_sub()").await, &["alice"])?;
+    let agent = connect(&options.database).await?;
+    let recorded = prove(&agent, &key).await?;
+    attach(&agent, &recorded).await?;
+    expect_rows(show(&agent, "SELECT deputy.owner_sub()").await, &["alice"])?;
     heading("6. A thief recorded that token and proof, and replays them.");
-    expect_refusal(attach(&recorded).await, "proof_nonce")?;
+    expect_refusal(attach(&connect(&options.database).await?, &recorded).await, "proof_nonce")?;
     heading("7. The thief signs a fresh proof with a key of their own.");
-    database.batch_execute("ROLLBACK").await?;
-    expect_refusal(attach(&prove(&SigningKey::generate()).await?).await, "key_mismatch")
+    let thief = connect(&options.database).await?;
+    let fresh = prove(&thief, &SigningKey::generate()).await?;
+    expect_refusal(attach(&thief, &fresh).await, "key_mismatch")
 }
 
 async fn refunds(agent: &Client, alice: &Person<'_>) -> anyhow::Result<()> {

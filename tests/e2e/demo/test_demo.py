@@ -10,8 +10,9 @@ import threading
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
-from harness import ROOT, binary, http, wait_until
+from harness import ROOT, binary, wait_until
 from harness.cluster import LIBRARY
 from harness.process import scratch, snapshot
 
@@ -86,7 +87,7 @@ class Terminal:
             pass
 
 
-def test_on_a_terminal_it_asks_and_serves_until_ctrl_c(environment):
+def test_on_a_terminal_it_asks_and_serves_until_ctrl_c(environment, browser):
     terminal = Terminal([ROOT / "scripts/demo"], environment)
     try:
         # The opposite of the tour's own answers.
@@ -96,7 +97,6 @@ def test_on_a_terminal_it_asks_and_serves_until_ctrl_c(environment):
         terminal.type("y\n")
         line = terminal.expect(r"(PGPASSWORD=.*)\r")[1]
         chat = terminal.expect(r"chat is at (\S+)\r")[1]
-        assert http.request("GET", chat).status == 200
 
         sql = "INSERT INTO refunds (order_id, amount) VALUES (1, 7.25)"
         command = f"{line} -XqAt -c '{sql}' -c 'SELECT amount FROM refunds ORDER BY id'"
@@ -104,6 +104,15 @@ def test_on_a_terminal_it_asks_and_serves_until_ctrl_c(environment):
         terminal.expect(r"(?s)7\.25.*Approve\? \[y/N\]")
         terminal.type("y\n")
         assert psql.communicate(timeout=60)[0].split() == ["120.00", "7.25"]
+
+        page = browser.new_page()
+        page.goto(chat)
+        page.get_by_role("link", name="Sign in").click()
+        page.get_by_role("button", name="Sign in as bob").click()
+        page.get_by_label("Message").fill("refund order 3")
+        page.keyboard.press("Enter")
+        page.get_by_role("button", name="Approve").click()
+        expect(page.get_by_text("I have refunded €15.50")).to_be_visible(timeout=60_000)
     finally:
         if terminal.process.poll() is None:
             terminal.type("\x03")
