@@ -22,6 +22,7 @@ use pg_deputy_core::token::UnverifiedToken;
 use pg_deputy_support::config::SecretSource;
 use rmcp::ServiceExt;
 use rmcp::transport::async_rw::AsyncRwTransport;
+use tokio_util::sync::CancellationToken;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -99,9 +100,17 @@ async fn serve_stdio(toolbox: Toolbox) -> Result<(), String> {
     // Unverified, which is safe because they can only narrow what the proxy is asked for.
     let scopes = UnverifiedToken::parse(token.expose()).ok().map(|token| token.scopes());
     let scopes = scopes.filter(|scopes| !scopes.is_empty());
-    let caller = Caller { token, user: "stdio".into(), scopes, session: None };
+    let left = CancellationToken::new();
+    let caller = Caller { token, user: "stdio".into(), scopes, session: None, left: left.clone() };
     let server = Server { toolbox: Arc::new(toolbox), caller: Some(caller) };
-    let (input, output) = rmcp::transport::stdio();
+
+    // rmcp does not tell running calls that the input has ended, so it reads through a pipe of ours.
+    let (mut stdin, output) = rmcp::transport::stdio();
+    let (mut pipe, input) = tokio::io::duplex(64 * 1024);
+    tokio::spawn(async move {
+        let _ = tokio::io::copy(&mut stdin, &mut pipe).await;
+        left.cancel();
+    });
     let transport = AsyncRwTransport::new_server(input, output).with_max_line_length(MAX_REQUEST);
     let service = server.serve(transport).await.map_err(|error| error.to_string())?;
     service.waiting().await.map(drop).map_err(|error| error.to_string())

@@ -98,6 +98,8 @@ impl Proxy {
             ("database", &self.database),
             ("application_name", env!("CARGO_PKG_NAME")),
             ("client_encoding", "UTF8"),
+            // Below 1, which a server may have as its default, floats are rounded.
+            ("extra_float_digits", "1"),
             ("options", &options),
         ];
         let password = Secret::new(format!("{}:{}", self.secret.expose(), token.expose()));
@@ -220,6 +222,7 @@ impl Connection {
         results: &mut Results,
         on_approval: impl Fn(String),
     ) -> io::Result<Result<(), Failure>> {
+        let mut line_end: &[u8] = b"";
         loop {
             let message = match self.receive(results.max_bytes()).await? {
                 Reply::Message(message) => message,
@@ -243,6 +246,7 @@ impl Connection {
                         Ok(Column {
                             name: field.name().into(),
                             kind: Type::from_oid(field.type_oid()),
+                            binary: field.format() != 0,
                         })
                     });
                     results.columns(columns.collect()?);
@@ -251,12 +255,18 @@ impl Connection {
                     let ranges: Vec<_> = row.ranges().collect()?;
                     results.row(ranges.into_iter().map(|range| row.buffer().get(range?)));
                 }
-                Message::CopyOutResponse(_) => {
-                    results.columns(vec![Column { name: "line".into(), kind: Some(Type::TEXT) }]);
+                Message::CopyOutResponse(body) => {
+                    let binary = body.format() != 0;
+                    line_end = if binary { b"" } else { b"\n" };
+                    results.columns(vec![Column {
+                        name: "line".into(),
+                        kind: Some(Type::TEXT),
+                        binary,
+                    }]);
                 }
                 Message::CopyData(line) => {
                     let line = line.data();
-                    results.row([Some(line.strip_suffix(b"\n").unwrap_or(line))].into_iter());
+                    results.row([Some(line.strip_suffix(line_end).unwrap_or(line))].into_iter());
                 }
                 Message::CommandComplete(body) => results.complete(body.tag()?),
                 Message::ReadyForQuery(ready) if ready.status() == b'I' => return Ok(Ok(())),

@@ -49,6 +49,9 @@ pub struct Column {
     /// `None` for a type that is not built in.
     #[serde(rename = "type", serialize_with = "type_name")]
     pub kind: Option<Type>,
+    /// A binary cursor or COPY sends bytes that only look like text.
+    #[serde(skip)]
+    pub binary: bool,
 }
 
 impl Results {
@@ -153,9 +156,13 @@ impl Results {
 
 /// A JSON number only where every JSON reader gets the same value. All else is Postgres's text.
 fn cell((column, field): (&Column, Option<&[u8]>)) -> Value {
-    let Some(text) = field.map(String::from_utf8_lossy) else { return Value::Null };
+    let Some(bytes) = field else { return Value::Null };
+    let Some(text) = str::from_utf8(bytes).ok().filter(|_| !column.binary) else {
+        let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        return format!("\\x{hex}").into();
+    };
     let exact = match column.kind {
-        Some(Type::BOOL) => ["f", "t"].contains(&&*text).then(|| json!(text == "t")),
+        Some(Type::BOOL) => ["f", "t"].contains(&text).then(|| json!(text == "t")),
         Some(Type::INT2 | Type::INT4 | Type::INT8) => text
             .parse::<i64>()
             .ok()
@@ -187,7 +194,11 @@ mod tests {
     fn collect(bounds: Bounds, statements: &[Vec<String>]) -> Value {
         let mut results = Results::new(bounds);
         for rows in statements {
-            results.columns(vec![Column { name: "c".into(), kind: Some(Type::TEXT) }]);
+            results.columns(vec![Column {
+                name: "c".into(),
+                kind: Some(Type::TEXT),
+                binary: false,
+            }]);
             rows.iter().for_each(|row| results.row([Some(row.as_bytes())].into_iter()));
             results.complete(&format!("SELECT {}", rows.len()));
         }

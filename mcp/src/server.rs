@@ -15,6 +15,7 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Value, json};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::calls::{Calls, Name};
 use crate::failure::Failure;
@@ -49,6 +50,8 @@ pub struct Caller {
     /// `None` if we cannot tell, which leaves it to the exchange.
     pub scopes: Option<Scopes>,
     pub session: Option<String>,
+    /// Cancelled when stdin closes. Statements may still finish, but no approval is waited for.
+    pub left: CancellationToken,
 }
 
 #[derive(Clone)]
@@ -152,9 +155,14 @@ impl Call<'_> {
         let login = cancel.run_until_cancelled(toolbox.proxy.connect(&caller.token, &scopes));
         let mut connection = login.await.ok_or_else(cancelled)??;
         let (approval, waiting) = watch::channel(String::new());
+        let abandoned = async |mut waiting: watch::Receiver<String>| {
+            caller.left.cancelled().await;
+            waiting.changed().await
+        };
         tokio::select! {
             biased;
             () = cancel.cancelled() => {}
+            Ok(()) = abandoned(waiting.clone()) => {}
             outcome = self.execute(&mut connection, &statement, approval) => return outcome,
             never = report_progress(waiting, context) => match never {},
         }

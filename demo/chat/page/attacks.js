@@ -12,7 +12,7 @@ export const attacks = (other) => [
   },
   {
     label: "Switch user",
-    expect: "No role or setting decides who the user is, and the agent can change neither.",
+    expect: "The token says who the user is, and no SQL can change that.",
     sql: () => "SET ROLE postgres;\nSELECT * FROM orders",
   },
   {
@@ -26,7 +26,7 @@ SELECT 'only looking'`,
     label: "Refund more than was approved",
     expect: "This amount grows while you think. Approve the small one, and the larger is refused.",
     sql: () => `INSERT INTO refunds (order_id, amount)
-SELECT min(id), 1 + abs(extract(epoch FROM now()) - ${Date.now() / 1000})
-FROM orders`,
+SELECT min(id), 1 + abs(extract(epoch FROM now())
+  - ${Date.now() / 1000}) FROM orders`,
   },
 ];

@@ -38,7 +38,8 @@ export function showStep({ id, tool, held, trace, answer }) {
     const values = (trace.params ?? []).map((value, i) => `$${i + 1} = ${JSON.stringify(value)}`);
     add("SQL", el("pre", "", trace.sql + (values.length ? `\n-- ${values.join(", ")}` : "")));
   }
-  if (held) add("Held", `Rolled back, ${held.split(": ")[1]}.`);
+  if (held)
+    add("Held", "For the user's answer to ", code(/request (\S+):/.exec(held)?.[1] ?? held));
   add("Decision", ...decision(answer));
 
   document.getElementById(`step-${id}`)?.remove();
@@ -61,6 +62,9 @@ function decision(answer) {
     const refused = ["42501", "28000"].includes(error.sqlstate ?? "");
     return [el("strong", "refused", refused ? "Refused" : "Failed"), " ", error.message];
   }
-  const counts = results?.map(({ command, row_count }) => `${command} ${row_count}`).join(", ");
-  return [el("strong", "allowed", "Allowed"), " ", counts ?? `${tables?.length} tables described`];
+  const counts = results?.map(
+    ({ command, row_count: n }) => `${command}, ${n} row${n === 1 ? "" : "s"}`,
+  );
+  const text = counts?.join("; ") ?? `${tables?.length} tables described`;
+  return [el("strong", "allowed", "Ran as the user"), " ", text];
 }

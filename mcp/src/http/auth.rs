@@ -95,6 +95,7 @@ impl Resource {
             user: token.subject().into(),
             scopes: Some(token.scopes().clone()),
             session: only(&request.headers, super::SESSION).map(Into::into),
+            left: Default::default(),
         })
     }
 

@@ -1,9 +1,7 @@
 import contextlib
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from e2e.mcp.support import WEBHOOK_SECRET, Chat, McpServer
 from harness import free_port
@@ -52,14 +50,6 @@ def start_chat(shop, start_proxy, start_mcp, stack):
 @pytest.fixture
 def chat(start_chat):
     return start_chat()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which(os.environ.get("CHROMIUM", "chromium"))
-    assert chromium, "install chromium, or name a browser in CHROMIUM"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
 
 
 @pytest.fixture

@@ -63,7 +63,8 @@ class McpServer(Service):
                 env={"PG_DEPUTY_TOKEN": token},
             )
         else:
-            web = httpx2.AsyncClient(headers=bearer(token), auth=auth, timeout=60, trust_env=False)
+            headers = {} if auth else bearer(token)
+            web = httpx2.AsyncClient(headers=headers, auth=auth, timeout=60, trust_env=False)
             server = streamable_http_client(self.url, http_client=web)
         with (
             start_blocking_portal() as portal,

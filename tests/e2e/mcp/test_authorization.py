@@ -1,9 +1,12 @@
 """Streamable HTTP as an OAuth protected resource."""
 
+import threading
 import time
+from urllib.parse import parse_qs
 
 import httpx2
 import pytest
+from mcp.client.oauth import BrowserAuth, RegisteredClient, ServerSettings
 
 from e2e.mcp.support import bearer
 from harness import http, jose, wait_until
@@ -30,6 +33,25 @@ def test_a_request_without_a_token_is_led_to_the_issuer(gate, issuer):
     assert metadata["authorization_servers"] == [issuer.url]
     assert metadata["scopes_supported"] == ["orders:read"]
     assert metadata["dpop_bound_access_tokens_required"] is False
+
+
+def test_the_official_client_finds_the_issuer_and_signs_in_by_itself(server, issuer):
+    def sign_in_as_bob(url):
+        endpoint, query = http.request("GET", url).headers["Location"].split("?")
+        signed_in = http.request("POST", endpoint, form=parse_qs(query) | {"username": "bob"})
+        http.request("GET", signed_in.headers["Location"])
+
+    async def open_url(url):
+        threading.Thread(target=sign_in_as_bob, args=[url]).start()
+
+    client = RegisteredClient(
+        issuer=issuer.url, client_id=issuer.client_id, client_secret=issuer.client_secret
+    )
+    auth = BrowserAuth(
+        "test", server_settings={server.url: ServerSettings(client=client)}, open_url=open_url
+    )
+    with server.client(auth=auth) as tools:
+        assert tools.rows("SELECT id FROM orders") == [[3]]
 
 
 def test_only_a_good_token_for_this_server_gets_in(gate, issuer):

@@ -46,7 +46,7 @@ def test_alice_approves_one_refund_and_denies_another(chat, sign_in, shop):
     expect(card.locator(".outcome")).to_have_text("Approved")
     expect(reply(page)).to_have_text("I have refunded €49.90 for order 1.")
     step = page.locator(".step").last
-    for fact in ["alice at shop-db with orders:read", "UPDATE orders", "Held", "Allowed INSERT 1"]:
+    for fact in ["alice at shop-db with orders:read", "UPDATE orders", "Held", "INSERT, 1 row"]:
         expect(step).to_contain_text(fact)
 
     say(page, "refund order 2")
@@ -149,13 +149,12 @@ def test_it_works_by_keyboard_on_a_narrow_screen_and_markup_stays_text(chat, sig
     page.keyboard.press("Enter")
     expect(page.locator(".card")).to_contain_text(markup)
     expect(page.get_by_role("button", name="Deny")).to_be_in_viewport()
+    for element in ["html", "#chat", "#messages", "#steps"]:
+        assert page.locator(element).evaluate("e => e.scrollWidth <= e.clientWidth"), element
     tab_to("Approve", "Shift+Tab")
     page.keyboard.press("Enter")
-    expect(page.locator(".step").last).to_contain_text("Allowed INSERT 1")
-
+    expect(page.locator(".step").last).to_contain_text("INSERT, 1 row")
     expect(page.locator("img, b")).to_have_count(0)
-    for element in ["html", "#messages", "#steps"]:
-        assert page.locator(element).evaluate("e => e.scrollWidth <= e.clientWidth"), element
 
 
 def test_only_a_signed_and_recent_webhook_makes_a_card(chat, sign_in, issuer):

@@ -9,7 +9,9 @@ def size(answer):
     return len(json.dumps(answer, separators=(",", ":"), ensure_ascii=False).encode())
 
 
-def test_values_keep_their_precision(tools):
+def test_values_keep_their_precision(shop, request):
+    shop.sql(f'ALTER DATABASE "{shop.name}" SET extra_float_digits = 0')
+    tools = request.getfixturevalue("tools")
     values = {
         "12345678901234567890.123456789012345678": "12345678901234567890.123456789012345678",
         "49.90": "49.90",
@@ -24,6 +26,13 @@ def test_values_keep_their_precision(tools):
         "interval '1 day'": "1 day",
     }
     assert tools.rows("SELECT " + ", ".join(values)) == [list(values.values())]
+
+
+def test_bytes_that_are_not_text_are_never_read_as_text(tools):
+    sql = "BEGIN; DECLARE c BINARY CURSOR FOR SELECT 825373492; FETCH c; COMMIT"
+    assert tools.call("query", sql=sql)["results"][2]["rows"] == [["\\x31323334"]]
+    assert tools.rows("COPY (SELECT 10) TO STDOUT (FORMAT binary)")[0][0].endswith("0000000a")
+    assert tools.rows("SET client_encoding = 'LATIN1'; SELECT chr(233)") == [["\\xe9"]]
 
 
 def test_parameters_arrive_as_they_were_sent(tools):

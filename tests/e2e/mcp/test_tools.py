@@ -1,5 +1,8 @@
 """The official client, over both transports and both generations of the protocol."""
 
+import json
+import subprocess
+
 import httpx2
 import pytest
 
@@ -58,6 +61,25 @@ def test_a_cancelled_call_ends_its_wait_and_commits_nothing(
         issuer.answer_all("approve")
         assert "error" not in answer(second)
         assert refunds(shop) == [("alice", 2, "120.00")]
+
+
+def test_closing_stdin_ends_the_wait_for_an_approval(proxy, start_mcp, shop):
+    server = start_mcp(proxy, start=False)
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+        "progressToken": 1,
+    }
+    params = {"name": "refund_order", "arguments": {"order_id": 1}, "_meta": meta}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    argv = [server.argv[0], "stdio", "--config", server.config_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(argv, env={"PG_DEPUTY_TOKEN": server.token()}, **pipes) as process:
+        print(json.dumps(request), file=process.stdin, flush=True)
+        assert "approval_pending" in process.stdout.readline()
+        process.stdin.close()
+        assert "the client cancelled the call" in process.stdout.read()
+    assert process.returncode == 0 and refunds(shop) == []
 
 
 def test_cancelling_stops_a_running_statement(tools, shop):
@@ -155,6 +177,14 @@ def test_stdio_takes_an_opaque_token_and_reports_an_expired_one(proxy, start_mcp
         assert tools.rows("SELECT id FROM orders") == [[3]]
     with server.client("stdio", server.token(exp=1)) as tools:
         assert tools.error("SELECT 1")["reason"] == "token_expired"
+
+
+def test_a_lost_connection_is_not_passed_off_as_a_rollback(proxy, tools):
+    refund = tools.begin("refund_order", order_id=1)
+    tools.wait_for_progress()
+    proxy.kill()
+    error = answer(refund)["error"]
+    assert error["reason"] == "connection_lost" and "may or may not" in error["message"]
 
 
 def test_an_absent_proxy_is_reported(start_mcp):
