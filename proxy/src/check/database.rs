@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use url::Url;
 
-use super::{Findings, Severity};
+use super::Findings;
+use super::Severity::{Error, Warning};
 use crate::config::database_url::DatabaseUrl;
 use crate::database::{Connection, Connector};
 use crate::setup::Setup;
@@ -42,7 +43,7 @@ pub(super) async fn check(setup: &Setup, findings: &mut Findings) {
         Ok(connection) => connection,
         Err(problem) => {
             let remedy = "check database.url, its password and the server's pg_hba.conf";
-            return findings.error("database_unreachable", &url.database, problem, remedy);
+            return findings.add(Error, "database_unreachable", &url.database, problem, remedy);
         }
     };
     let install = format!(
@@ -58,14 +59,14 @@ pub(super) async fn check(setup: &Setup, findings: &mut Findings) {
             check_scopes(setup, database, findings);
         }),
         Err(problem) => {
-            return findings.error("extension_unusable", &url.database, problem, install);
+            return findings.add(Error, "extension_unusable", &url.database, problem, install);
         }
     }
     for pool in setup.pools() {
         if let Err(problem) = pool.open().await {
             let remedy = "the role must be in deputy_agent, and neither a superuser, BYPASSRLS nor a \
                 table's owner; a host must fit the agent's target_session_attrs";
-            findings.error("channel_failed", &url.user, problem, remedy);
+            findings.add(Error, "channel_failed", &url.user, problem, remedy);
         }
     }
 }
@@ -85,7 +86,7 @@ pub(super) async fn check_rules(setup: &Setup, admin_url: &Secret, findings: &mu
         Ok(rows) => findings.0.extend::<Vec<_>>(rows),
         Err(problem) => {
             let remedy = "give the URL of a role that may call deputy.check()";
-            findings.error("admin_url_unusable", "--admin-url", problem, remedy);
+            findings.add(Error, "admin_url_unusable", "--admin-url", problem, remedy);
         }
     }
 }
@@ -95,18 +96,21 @@ fn check_clock(database: &Description, (before, after): (Time, Time), findings: 
     if skew > NOTABLE_SKEW {
         let is_fatal = skew > pg_deputy_core::token::CLOCK_SKEW;
         let problem = format!("the database's clock is {skew:.0} s from this machine's");
-        let parts = ["database".into(), problem, "run NTP on both, and at the issuer".into()];
+        let severity = if is_fatal { Error } else { Warning };
         findings.add(
-            if is_fatal { Severity::Error } else { Severity::Warning },
+            severity,
             "clock_skew",
-            parts,
+            "database",
+            problem,
+            "run NTP on both, and at the issuer",
         );
     }
     let ours = env!("CARGO_PKG_VERSION");
     if database.version != ours {
         let problem =
             format!("the extension is version {}, and the proxy {ours}", database.version);
-        findings.warning(
+        findings.add(
+            Warning,
             "version_mismatch",
             "pg_deputy",
             problem,
@@ -125,7 +129,8 @@ fn check_issuer(setup: &Setup, database: &Description, findings: &mut Findings) 
     let trust =
         format!("SELECT deputy.trust_issuer({issuer_literal}, audience => {audience_literal});");
     match database.issuers.iter().find(is_ours) {
-        None => findings.error(
+        None => findings.add(
+            Error,
             "issuer_not_trusted",
             name,
             "the database does not trust the proxy's issuer",
@@ -136,7 +141,7 @@ fn check_issuer(setup: &Setup, database: &Description, findings: &mut Findings) 
                 "the proxy asks for the audience {audience:?}, and the database wants {theirs:?}"
             );
             let remedy = format!("set audience = {theirs:?} under [issuer], or else {trust}");
-            findings.error("audience_mismatch", name, problem, remedy);
+            findings.add(Error, "audience_mismatch", name, problem, remedy);
         }
         Some(_) => {}
     }
@@ -150,7 +155,8 @@ fn check_scopes(setup: &Setup, database: &Description, findings: &mut Findings) 
             let needs_approval = database.approval_scopes.iter().any(|gated| gated == scope);
             if !database.scopes.iter().any(|used| used == scope) {
                 let remedy = "take it out of the config, or name it in deputy.protect";
-                findings.warning(
+                findings.add(
+                    Warning,
                     "unused_scope",
                     object,
                     "the agent has a scope that no rule uses",
@@ -158,7 +164,8 @@ fn check_scopes(setup: &Setup, database: &Description, findings: &mut Findings) 
                 );
             } else if needs_approval && standing.contains(scope) {
                 let problem = "the scope needs approval, so having it in scopes grants nothing";
-                findings.warning(
+                findings.add(
+                    Warning,
                     "standing_approval_scope",
                     object,
                     problem,
@@ -167,7 +174,7 @@ fn check_scopes(setup: &Setup, database: &Description, findings: &mut Findings) 
             } else if !needs_approval && may_request.contains(scope) {
                 let problem = "the scope needs no approval, so the user is never asked for it";
                 let remedy = format!("SELECT deputy.require_approval({});", literal(scope));
-                findings.warning("ungated_request_scope", object, problem, remedy);
+                findings.add(Warning, "ungated_request_scope", object, problem, remedy);
             }
         }
     }

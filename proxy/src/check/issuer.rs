@@ -4,6 +4,7 @@ use pg_deputy_core::jwk::KeySet;
 use pg_deputy_core::jws::texts;
 
 use super::Findings;
+use super::Severity::{Error, Warning};
 use crate::agent::Credential;
 use crate::config::CibaMode;
 use crate::issuer::{CIBA_ENDPOINT, TOKEN_ENDPOINT};
@@ -15,14 +16,14 @@ pub(super) async fn check(setup: &Setup, findings: &mut Findings) {
         Ok(metadata) => metadata,
         Err(problem) => {
             let remedy = "check issuer.url, and issuer.ca_file for a private CA";
-            return findings.error("issuer_unreachable", url, problem, remedy);
+            return findings.add(Error, "issuer_unreachable", url, problem, remedy);
         }
     };
     let needs_ciba = setup.agents.values().any(|agent| !agent.may_request.is_empty());
     for endpoint in [TOKEN_ENDPOINT].into_iter().chain(needs_ciba.then_some(CIBA_ENDPOINT)) {
         if let Err(problem) = metadata.endpoint(endpoint) {
             let remedy = "turn it on at the issuer; only agents with may_request need CIBA";
-            findings.error("issuer_endpoint", endpoint, problem, remedy);
+            findings.add(Error, "issuer_endpoint", endpoint, problem, remedy);
         }
     }
     let keys = issuer.get("jwks_uri").await.and_then(|json| Ok(KeySet::parse(&json)?));
@@ -30,7 +31,8 @@ pub(super) async fn check(setup: &Setup, findings: &mut Findings) {
         keys.and_then(|k| (!k.is_empty()).then_some(()).ok_or("none can verify a token".into()))
     {
         let remedy = "have the issuer publish its signing keys, or give trust_issuer a jwks";
-        findings.warning(
+        findings.add(
+            Warning,
             "issuer_keys",
             url,
             format!("the issuer's keys are of no use: {problem}"),
@@ -60,7 +62,8 @@ pub(super) async fn check(setup: &Setup, findings: &mut Findings) {
     for (list, needed) in needs.into_iter().filter(|(list, _)| metadata.0.contains_key(*list)) {
         if !texts(&metadata.0, list).any(|offered| offered == needed) {
             let problem = format!("the issuer's {list} lacks {needed}");
-            findings.warning(
+            findings.add(
+                Warning,
                 "issuer_feature",
                 needed,
                 problem,

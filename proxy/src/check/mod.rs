@@ -10,6 +10,7 @@ use std::path::Path;
 use pg_deputy_core::secret::Secret;
 use serde::{Deserialize, Serialize};
 
+use self::Severity::{Error, Warning};
 use crate::setup::Setup;
 
 #[derive(clap::Args)]
@@ -74,14 +75,16 @@ pub fn run(path: &Path, options: &Options) -> Result<Report, String> {
             });
             waivers.extend(setup.config.check.waive);
         }
-        Err(problem) => findings.error("config_invalid", path.display(), problem, "mend that line"),
+        Err(problem) => {
+            findings.add(Error, "config_invalid", path.display(), problem, "mend that line")
+        }
     }
     let mut findings = findings.0;
     for Finding { id, object, waived, .. } in &mut findings {
         *waived = waivers.contains(id) || waivers.contains(&format!("{id}:{object}"));
     }
     findings.sort_by_key(|finding| (finding.waived, finding.severity));
-    let fails = |f: &Finding| !f.waived && (options.strict || f.severity == Severity::Error);
+    let fails = |f: &Finding| !f.waived && (options.strict || f.severity == Error);
     Ok(Report {
         ok: !findings.iter().any(fails),
         checked_rules: options.admin_url.is_some(),
@@ -112,35 +115,16 @@ impl Report {
 }
 
 impl Findings {
-    fn error(
+    fn add(
         &mut self,
+        severity: Severity,
         id: &str,
         object: impl ToString,
         problem: impl ToString,
         remedy: impl ToString,
     ) {
-        self.add(
-            Severity::Error,
-            id,
-            [object.to_string(), problem.to_string(), remedy.to_string()],
-        );
-    }
-
-    fn warning(
-        &mut self,
-        id: &str,
-        object: impl ToString,
-        problem: impl ToString,
-        remedy: impl ToString,
-    ) {
-        self.add(
-            Severity::Warning,
-            id,
-            [object.to_string(), problem.to_string(), remedy.to_string()],
-        );
-    }
-
-    fn add(&mut self, severity: Severity, id: &str, [object, problem, remedy]: [String; 3]) {
+        let (object, problem, remedy) =
+            (object.to_string(), problem.to_string(), remedy.to_string());
         let finding = Finding { id: id.into(), severity, object, problem, remedy, waived: false };
         if !self.0.contains(&finding) {
             self.0.push(finding);
@@ -156,7 +140,8 @@ fn check_key_files(setup: &Setup, findings: &mut Findings) {
         if path.metadata().is_ok_and(|file| file.permissions().mode() & 0o007 != 0) {
             let (problem, remedy) =
                 ("every user of this machine can read this private key", "chmod 600");
-            findings.warning(
+            findings.add(
+                Warning,
                 "key_file_readable",
                 key.display(),
                 problem,

@@ -127,6 +127,10 @@ impl Route {
             Place::Address(address) => TcpStream::connect(address).await?,
         };
         wire::tune(&socket)?;
+        // Keepalive rests while data is unacknowledged, so a server that lost power during a
+        // transaction would hold its backends for a quarter of an hour.
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(Duration::from_secs(60)))?;
         let Some((tls, name)) = &self.tls else { return Ok((Box::new(socket), None)) };
         socket.write_all(&[8, startup::SSL_REQUEST].map(i32::to_be_bytes).concat()).await?;
         if socket.read_u8().await? != b'S' {

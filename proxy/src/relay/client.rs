@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use pg_deputy_core::crypto::{self, Hash};
 
 use super::sql::Kind;
+use crate::wire::Fields;
 
 /// Postgres tells statements apart by this many bytes of their names.
 const NAME_LEN: usize = 63;
@@ -37,7 +38,8 @@ pub struct Statement {
     /// The SQL and the parameters' types.
     pub definition: Arc<[u8]>,
     pub kind: Kind,
-    /// A hash of the parameters and columns that Postgres described.
+    /// A hash of what must be the same if it is parsed again: the parameters and columns that
+    /// Postgres described, and the encoding if that matters.
     pub shape: OnceLock<u64>,
     hash: OnceLock<Hash>,
 }
@@ -117,6 +119,10 @@ impl Statement {
 
     pub fn hash(&self) -> Hash {
         *self.hash.get_or_init(|| crypto::sha256(&self.definition))
+    }
+
+    pub fn depends_on_encoding(&self) -> bool {
+        !Fields(&self.definition).text().unwrap_or_default().is_ascii()
     }
 
     pub fn has_shape_of(&self, other: &Self) -> bool {

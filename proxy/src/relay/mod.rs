@@ -31,6 +31,8 @@ use crate::wire::{Buffer, Fields, Frame, FrameError, build};
 /// A side is not read while this much waits to be written to the other.
 pub const HIGH_WATER: usize = 64 * 1024;
 
+const ENCODING: &str = "client_encoding";
+
 /// Leaves a backend in an aborted transaction that has no savepoints.
 const ABORT_SQL: &str = "BEGIN; ROLLBACK TO SAVEPOINT pg_deputy_shows_an_aborted_transaction";
 
@@ -82,6 +84,7 @@ pub struct Relay {
     client: ClientState,
     /// What the client has been told. Nothing, until the database has accepted the login.
     parameters: Option<Arc<Parameters>>,
+    login_encoding: Box<[u8]>,
     /// After an error in the extended protocol, messages are dropped until Sync.
     skipping: bool,
     /// How the renewal that the message at the cursor asks for went.
@@ -99,6 +102,7 @@ impl Relay {
             limits,
             client: ClientState::new(startup_settings),
             parameters: None,
+            login_encoding: Box::default(),
             skipping: false,
             renewal: None,
             stop: None,
@@ -268,7 +272,7 @@ impl Relay {
     }
 
     fn encode(&self, tag: u8, failure: &Failure) -> Vec<u8> {
-        failure.to_frame(tag, self.parameter("client_encoding") == Some(b"UTF8"))
+        failure.to_frame(tag, self.parameter(ENCODING) == Some(b"UTF8"))
     }
 }
 

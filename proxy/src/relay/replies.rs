@@ -4,13 +4,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use pg_deputy_core::channel::report;
-use pg_deputy_core::crypto;
 use pg_deputy_core::reason::Reason;
+use pg_deputy_core::{crypto, settings};
 
 use super::client::IDLE;
 use super::prepared::Slot;
 use super::server::{Expected, Flow, Remainder, Request, Server, Undo};
-use super::{Event, Interruption, Relay, sql};
+use super::{ENCODING, Event, Interruption, Relay, sql};
 use crate::failure::{Cause, Failure};
 use crate::wire::{self, Fields, HEADER_LEN, build};
 
@@ -98,7 +98,10 @@ impl Relay {
         let body = &raw[HEADER_LEN..];
         match &head.request {
             Request::Describe(Some(statement)) if is_last => {
-                statement.shape.get_or_init(|| shape(server.parameter_types, body));
+                statement.shape.get_or_init(|| {
+                    let encoding = statement.depends_on_encoding().then(|| self.encoding());
+                    hash((server.parameter_types, columns(body), encoding))
+                });
             }
             Request::Describe(Some(_)) => server.parameter_types = hash(body),
             Request::AttachExecute => {
@@ -218,9 +221,10 @@ impl Relay {
             }
             report::DEALLOCATE if value.is_empty() => self.client.forget_all_named(),
             report::DEALLOCATE => _ = self.client.forget(&crypto::decode(value)?),
+            report::RETIRE => server.retired = true,
             other if other.starts_with("deputy.") => {}
             other => {
-                server.changed_role |= other == "in_hot_standby";
+                server.retired |= other == "in_hot_standby";
                 Arc::make_mut(&mut server.parameters).insert(name.to_vec(), value.to_vec());
             }
         }
@@ -240,7 +244,16 @@ impl Relay {
             }
         }
         self.output.aside(&changes);
-        self.parameters = Some(server.parameters.clone());
+        if self.parameters.replace(server.parameters.clone()).is_none() {
+            self.login_encoding = self.parameter(ENCODING).unwrap_or_default().into();
+        }
+    }
+
+    /// As of the reply at hand. Postgres itself reports a change only before ReadyForQuery.
+    fn encoding(&self) -> Vec<u8> {
+        let set =
+            settings::decode(&self.client.settings.session).and_then(|mut s| s.remove(ENCODING));
+        set.unwrap_or_else(|| self.login_encoding.to_vec())
     }
 }
 
@@ -283,11 +296,10 @@ fn is_about_approval(error: &Failure) -> bool {
 }
 
 /// Covers what Postgres compares: the columns' names and types, not where they come from.
-fn shape(parameter_types: u64, row_description: &[u8]) -> u64 {
+fn columns(row_description: &[u8]) -> Vec<(&[u8], &[u8])> {
     let mut fields = Fields(row_description);
     fields.int16();
-    let columns = std::iter::from_fn(|| Some((fields.text()?, fields.bytes(18)?.get(6..16)?)));
-    hash((parameter_types, columns.collect::<Vec<_>>()))
+    std::iter::from_fn(|| Some((fields.text()?, fields.bytes(18)?.get(6..16)?))).collect()
 }
 
 fn hash(value: impl Hash) -> u64 {

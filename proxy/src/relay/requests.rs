@@ -179,7 +179,7 @@ impl Relay {
         let slot = message.server.parse(&statement, &self.client.settings, &message.origin);
         let previous = self.client.define(statement.clone());
         let step = message.expect(Request::Parse(slot), Undo::Defined { name, previous });
-        if slot != Slot::Unnamed {
+        if slot != Slot::Unnamed || statement.depends_on_encoding() {
             message.server.learn_shape(slot, &statement, &message.origin);
         }
         step

@@ -32,8 +32,8 @@ pub struct Server {
     pub(super) remainder: Remainder,
     /// The hash of a ParameterDescription whose RowDescription is yet to come.
     pub(super) parameter_types: u64,
-    /// A standby has been promoted under this connection.
-    pub(super) changed_role: bool,
+    /// The extension has asked for its end, or a standby has been promoted under it.
+    pub(super) retired: bool,
     pub(super) run: Run,
 }
 
@@ -150,7 +150,7 @@ impl Server {
             flow: Flow::Synced,
             remainder: Remainder::default(),
             parameter_types: 0,
-            changed_role: false,
+            retired: false,
             run: Run::default(),
         }
     }
@@ -169,7 +169,7 @@ impl Server {
         self.flow == Flow::Synced
             && self.input.is_empty()
             && self.output.is_empty()
-            && !self.changed_role
+            && !self.retired
     }
 
     pub(super) fn is_settling(&self) -> bool {

@@ -30,7 +30,7 @@ struct Held {
 }
 
 impl Approvals {
-    pub fn to_present(&mut self) -> Vec<Approval<'_>> {
+    pub fn present(&mut self) -> Vec<Approval<'_>> {
         // In a second run the database is to say that one has expired, or we would ask for ever.
         if !self.rerunning {
             self.held.retain(|held| now() < held.good_until);
@@ -96,13 +96,14 @@ impl Session {
             return self.fail(error);
         }
         let application_name = client.relay.parameter("application_name").unwrap_or_default();
+        let application_name = String::from_utf8_lossy(application_name).into_owned();
         let request = Request {
             proxy,
             setup: &identity.setup,
             agent: &identity.agent,
             grant: &identity.grant,
             user_token: &identity.user_token,
-            application_name: &String::from_utf8_lossy(application_name).into_owned(),
+            application_name: &application_name,
             challenge,
         };
         let (sender, notice) = oneshot::channel();

@@ -135,11 +135,7 @@ impl Session {
 
     fn begin(&mut self, mut lease: Lease) {
         METRICS.transactions.inc();
-        self.identity.attach(
-            &mut self.client.relay,
-            &mut lease.backend,
-            self.approvals.to_present(),
-        );
+        self.identity.attach(&mut self.client.relay, &mut lease.backend, self.approvals.present());
         self.lease = Some(lease);
     }
 
@@ -222,7 +218,11 @@ impl Session {
             }
             let lease = self.lease.take();
             self.client.relay.end_with(failure, lease.as_ref().map(|lease| &lease.backend.server));
-            let close_backend = async { Some(lease?.close().await) };
+            let close_backend = async {
+                if let Some(lease) = lease {
+                    lease.close().await;
+                }
+            };
             tokio::join!(self.client.close(), close_backend);
             return;
         }

@@ -113,7 +113,8 @@ impl Model {
             }
             b'D' => {
                 let name = fields.byte().and(fields.text()).unwrap();
-                self.statements.get(name).ok_or(error("26000"))?;
+                // Postgres would describe one that returns no rows, which the relay cannot promise.
+                self.check_block(self.statements.get(name).ok_or(error("26000"))?)?;
                 self.send(b't', b"\0\0");
                 self.send(b'n', b"");
             }

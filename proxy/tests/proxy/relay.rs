@@ -1,4 +1,5 @@
 use pg_deputy_proxy::relay::{Limits, Relay, Server};
+use pg_deputy_proxy::wire::build;
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -206,13 +207,10 @@ proptest! {
         let mut model = Model::behind_relay(0);
         relay.input.push(&script(&bursts.join(",")));
         relay.begin(&mut server, true, |_, out| out.push(0));
-        let mut damage = damage.iter();
-        while matches!(relay.advance(Some(&mut server)), Ok(None)) && !server.output.is_empty() {
-            model.receive(&std::mem::take(&mut server.output));
-            if let Some((place, byte)) = damage.next().filter(|_| !model.flushed.is_empty()) {
-                *place.get_mut(&mut model.flushed) = *byte;
-            }
-            server.input.tail().append(&mut model.flushed);
-        }
+        relay.advance(Some(&mut server)).unwrap();
+        model.receive(&[&server.output, build::FLUSH].concat());
+        damage.iter().for_each(|(place, byte)| *place.get_mut(&mut model.flushed) = *byte);
+        server.input.push(&model.flushed);
+        _ = relay.advance(Some(&mut server));
     }
 }

@@ -64,10 +64,11 @@ impl Rig {
         loop {
             let (server, model) = &mut self.backends[self.leases % 2];
             if let Some(event) = self.relay.advance(self.leased.then_some(&mut *server))? {
-                if matches!(event, Event::Terminated) {
+                let is_last = matches!(event, Event::Interrupted(Interruption::Abandoned));
+                self.answer(event);
+                if is_last {
                     return Ok(received);
                 }
-                self.answer(event);
                 continue;
             }
             let sent = bytes.split_off(..bytes.len().min(self.chunk)).unwrap();

@@ -58,7 +58,11 @@ def test_a_config_error_names_the_key_the_line_and_the_cause_but_no_secret(confi
         ({"listen": "0.0.0.0:6543"}, "listen", "add [tls]"),
         ({"database": {"pool_size": 0}}, "pool_size", "nonzero"),
         ({"database": {"url": f"postgresql://a:{hidden}/x@h/db"}}, "url", "%2F"),
-        ({"database": {"url": f"postgresql://a:{hidden}@h/db?sslmode=require"}}, "url", "verify-full"),
+        (
+            {"database": {"url": f"postgresql://a:{hidden}@h/db?sslmode=require"}},
+            "url",
+            "verify-full",
+        ),
         ({"database": {"url": "postgresql://a@db.test/db?sslmode=disable"}}, "url", "loopback"),
         ({"issuer": {"ciba_mode": "ping"}}, "ciba_mode", "[callback]"),
         ({"issuer": {"binding_message": "{cod}"}}, "binding_message", "{code}"),

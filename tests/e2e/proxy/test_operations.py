@@ -118,7 +118,9 @@ def test_port_0_is_reported(start_proxy):
 
 def test_a_port_in_use_is_named(proxy):
     done = pg_deputy("serve", "--config", proxy.config_path)
-    assert done.returncode == 1 and f"listen: cannot listen on 127.0.0.1:{proxy.port}" in done.stderr
+    assert (
+        done.returncode == 1 and f"listen: cannot listen on 127.0.0.1:{proxy.port}" in done.stderr
+    )
 
 
 @pytest.mark.parametrize("style", ["text", "json"])
@@ -130,11 +132,15 @@ def test_a_subject_cannot_fake_a_line_of_the_log(start_proxy, style):
     assert style == "text" or json.loads(line)["subject"] == subject
 
 
-def test_readers_use_the_standby_and_writers_follow_its_promotion(start_cluster, start_proxy, issuer):
+def test_readers_use_the_standby_and_writers_follow_its_promotion(
+    start_cluster, start_proxy, issuer
+):
     primary = start_cluster()
     db = primary.database()
     db.trust(issuer)
-    load_shop(db).sql("SELECT deputy.protect('orders', read => 'orders:read', update => 'orders:read')")
+    load_shop(db).sql(
+        "SELECT deputy.protect('orders', read => 'orders:read', update => 'orders:read')"
+    )
     with primary.standby() as standby:
         hosts = f"127.0.0.1:{standby.port},127.0.0.1:{primary.port}"
         url = f"postgresql://agent@{hosts}/{db.name}?target_session_attrs=primary"
@@ -142,7 +148,9 @@ def test_readers_use_the_standby_and_writers_follow_its_promotion(start_cluster,
             "reader": {"target_session_attrs": "standby"},
             "either": {"target_session_attrs": "prefer-standby"},
         }
-        first, second = (start_proxy({"database": {"url": url}, "agents": agents}, db) for _ in "12")
+        first, second = (
+            start_proxy({"database": {"url": url}, "agents": agents}, db) for _ in "12"
+        )
         writer = first.wire()
         reader, either = second.wire(agent="reader"), second.wire(agent="either")
         roles = [client.parameters["in_hot_standby"] for client in (writer, reader, either)]

@@ -160,7 +160,11 @@ def test_a_late_cancel_never_hits_the_next_client(start_proxy):
 def test_a_large_result_streams_to_a_slow_reader(start_proxy, shop):
     proxy = start_proxy()
     client, before = proxy.wire(), megabytes(proxy, "RssAnon")
-    client.send(wire.query("SELECT repeat('x', 50000000); COPY (SELECT repeat('y', 1000000) FROM generate_series(1, 50)) TO STDOUT"))
+    client.send(
+        wire.query(
+            "SELECT repeat('x', 50000000); COPY (SELECT repeat('y', 1000000) FROM generate_series(1, 50)) TO STDOUT"
+        )
+    )
     blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'ClientWrite'"
     wait_until(lambda: shop.value(blocked), what="back-pressure")
     assert megabytes(proxy, "RssAnon") - before < 10
@@ -203,7 +207,9 @@ def test_a_claimed_length_costs_nothing_and_one_over_the_limit_is_refused(start_
     assert megabytes(proxy, "VmSize") - before < 500
 
 
-@pytest.mark.parametrize("junk", [b"?", b"Q\0\0\0\0", wire.message(b"B", b"x"), wire.message(b"S", b"x")])
+@pytest.mark.parametrize(
+    "junk", [b"?", b"Q\0\0\0\0", wire.message(b"B", b"x"), wire.message(b"S", b"x")]
+)
 def test_a_broken_message_ends_only_that_session(start_proxy, junk):
     proxy = start_proxy(pool(1))
     client = proxy.wire()
@@ -238,3 +244,12 @@ def test_an_idle_client_costs_at_most_16_kb_whatever_it_did_before(proxy, issuer
         for _ in range(clients):
             connect()
         assert (megabytes(proxy, "RssAnon") - before) * 1024 / clients <= 16
+
+
+def test_a_client_that_waits_after_a_describe_holds_no_backend(start_proxy):
+    proxy = start_proxy(pool(1))
+    first, second = proxy.wire(), proxy.wire()
+    first.send(wire.parse(ORDERS), wire.describe("S"), wire.FLUSH)
+    assert wire.tags(first.until(b"T")) == "1tT"
+    assert ask(second, "SELECT 1") == [("1",)]
+    assert wire.rows(run(first, wire.bind(), wire.execute())) == ALICE

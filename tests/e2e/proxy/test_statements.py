@@ -102,6 +102,19 @@ def test_a_setting_changed_in_mid_pipeline_does_not_poison_a_shared_statement(pr
     assert wire.rows(use(alice, "s")) == [("1",)]
 
 
+@pytest.mark.parametrize("name", ["s", ""])
+def test_a_statements_bytes_are_never_read_again_in_another_encoding(proxy, name):
+    client, other = proxy.wire(), proxy.wire("bob")
+    for encoding in ["LATIN1", "utf-8"]:
+        run(client, parse(f"SET client_encoding = '{encoding}'", encoding))
+    assert wire.tags(run(client, parse("SELECT length('é')", name))) == "1Z"
+    use(client, "LATIN1")
+    ask(other)
+    assert refusal(use(client, name))[1] == "0A000"
+    use(client, "utf-8")
+    assert wire.rows(use(client, name)) == [("1",)]
+
+
 def test_each_client_is_told_only_its_own_parameters(proxy):
     alice, bob = proxy.wire(application_name="a", TimeZone="Asia/Tokyo"), proxy.wire("bob")
     default = bob.parameters["TimeZone"]
@@ -111,7 +124,10 @@ def test_each_client_is_told_only_its_own_parameters(proxy):
             replies = client.query("SHOW TimeZone")
             assert (wire.tags(replies), wire.rows(replies)) == ("TDCZ", [(zone,)])
     ask(alice, "RESET ALL")
-    assert (alice.parameters["TimeZone"], alice.parameters["application_name"]) == ("Asia/Tokyo", "a")
+    assert (alice.parameters["TimeZone"], alice.parameters["application_name"]) == (
+        "Asia/Tokyo",
+        "a",
+    )
     assert not any(name.startswith("deputy") for name in alice.parameters)
 
 

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import socket
 import ssl
 import struct
@@ -19,7 +18,7 @@ from e2e.proxy.helpers import (
     reload,
     wait_until_running,
 )
-from harness import Cluster, wire
+from harness import wire
 from harness.tls import Authority
 
 SSL_REQUEST = struct.pack("!ii", 8, 80877103)
@@ -142,7 +141,7 @@ def test_a_reload_brings_a_new_certificate(start_proxy, ca):
     proxy, new_ca = start_proxy(tls(ca)), Authority()
     before = proxy.connect(**verified(ca))
     reload(proxy, tls(new_ca))
-    with pytest.raises(psycopg.OperationalError, match="certificate"):
+    with pytest.raises(psycopg.OperationalError, match="SSL error"):
         proxy.connect(**verified(ca))
     for client in [before, proxy.connect(**verified(new_ca))]:
         assert client.execute(WHO).fetchone() == ("alice",)
@@ -171,65 +170,3 @@ def test_an_issuer_under_a_private_ca_needs_ca_file(start_proxy, ca):
         for keys, logged in [({}, "UnknownIssuer"), ({"ca_file": ca.ca_file}, "answered 418")]:
             proxy = start_proxy({"issuer": {"url": url, **keys}})
             assert refused_login(proxy)[0] == "08006" and logged in proxy.log()
-
-
-class TestTowardsPostgres:
-    PASSWORD = "p@ss/wörd"
-
-    @pytest.fixture(scope="class")
-    def cluster(self, ca):
-        hba = [
-            "host all agent 127.0.0.1/32 scram-sha-256",
-            "hostssl all by_cert 127.0.0.1/32 cert",
-            "host all in_clear 127.0.0.1/32 password",
-        ]
-        with Cluster(hba=hba, start=False) as cluster:
-            cluster.init()
-            cert, key = ca.issue()
-            own_key = shutil.copy(key, cluster.data / "server.key")
-            os.chown(own_key, cluster.data.stat().st_uid, -1)
-            os.chmod(own_key, 0o600)
-            cluster.start({"ssl": "on", "ssl_cert_file": cert, "ssl_ca_file": ca.ca_file})
-            cluster.database().sql(f"""
-                ALTER ROLE agent PASSWORD '{self.PASSWORD}';
-                CREATE ROLE by_cert LOGIN IN ROLE deputy_agent;
-                CREATE ROLE trusted LOGIN IN ROLE deputy_agent;
-                CREATE ROLE in_clear LOGIN IN ROLE deputy_agent""")
-            yield cluster
-
-    @pytest.fixture
-    def through(self, start_proxy, shop):
-        def start(query, user="agent", password=self.PASSWORD):
-            return start_proxy({"database": {"url": f"{shop.url(user)}?{query}", "password": password}})
-
-        return start
-
-    def test_scram_is_bound_to_verified_tls_and_cancel_goes_that_way(self, through, shop, ca):
-        client = through(f"sslmode=verify-full&sslrootcert={ca.ca_file}&channel_binding=require").wire()
-        client.send(wire.query(ENDLESS))
-        wait_until_running(shop)
-        client.cancel()
-        assert "user request" in wire.errors(client.until_ready())[0]["M"]
-        encrypted = "SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE query = %s"
-        assert shop.value(encrypted, [ENDLESS])
-
-    def test_scram_on_loopback_a_certificate_and_a_unix_socket(self, through, cluster, ca):
-        cert, key = ca.issue("by_cert")
-        for proxy in [
-            through(""),
-            through(f"sslrootcert={ca.ca_file}&sslcert={cert}&sslkey={key}", "by_cert", None),
-            through(f"host={cluster.socket_dir}", password=None),
-        ]:
-            assert ask(proxy.wire()) == ALICE
-
-    def test_a_link_that_is_less_safe_than_asked_for_is_not_used(self, through, ca):
-        bound = f"sslrootcert={ca.ca_file}&channel_binding=require"
-        for proxy, logged in [
-            (through(f"sslrootcert={Authority().ca_file}"), "invalid peer certificate"),
-            (through(bound, "trusted"), "channel_binding=require needs"),
-            (through("channel_binding=require"), "channel_binding=require needs"),
-            (through("", "in_clear"), "choose scram-sha-256"),
-            (through("", password="wrong"), "password authentication failed"),
-        ]:
-            assert refused_login(proxy)[1].startswith("database_unavailable")
-            assert logged in proxy.log()

@@ -178,5 +178,7 @@ def test_a_revoked_user_fails_each_statement_in_order_until_it_is_undone(proxy, 
     assert [wire.tags(client.until_ready()), wire.tags(client.until(b"E"))] == ["EZ", "E"]
     assert wire.tags(run(client)) == "Z"
     shop.sql("SELECT deputy.unrevoke(subject => 'alice')")
-    assert wire.rows(run(client, wire.parse(ORDERS, "s"), wire.bind([], "s"), wire.execute())) == ALICE
+    assert (
+        wire.rows(run(client, wire.parse(ORDERS, "s"), wire.bind([], "s"), wire.execute())) == ALICE
+    )
     assert issuer.counts()["exchanges"] == 1
