@@ -14,7 +14,7 @@ VECTORS = $(abspath $(wildcard $(JOSE_VECTORS)))
 
 .NOTPARALLEL:
 .PHONY: help build extension programs demo install package test lint test-unit test-pg \
-	test-regress test-e2e interop bench
+	test-regress test-e2e test-upgrade interop soak bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.* ## /\1\t/p' Makefile | expand -t 14
@@ -55,6 +55,12 @@ test-regress: extension setup-python ## pg_regress
 
 test-e2e: build setup-test ## Tests with real servers; TESTS holds arguments for pytest
 	scripts/pytest $(TESTS)
+
+test-upgrade: extension setup-python ## pg_upgrade from PG_CONFIG's version to NEW_PG_CONFIG's
+	scripts/test-upgrade
+
+soak: build setup-python ## Reads, writes and approvals under faults, for SOAK_SECONDS from SOAK_SEED
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),600) SOAK_SEED=$(or $(SOAK_SEED),random) scripts/pytest -s tests/soak
 
 interop: build setup-interop ## The whole flow against issuerd and oidc-provider
 	scripts/pytest tests/interop -m ''

@@ -46,6 +46,10 @@ class Receiver(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def next(self):
+        headers, body = self.next_raw()
+        return headers, json_module.loads(body)
+
+    def next_raw(self):
         return self.received.get(timeout=60)
 
     def __exit__(self, *_):
@@ -56,6 +60,6 @@ class Receiver(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.server.received.put((self.headers, json_module.loads(body)))
+        self.server.received.put((self.headers, body))
         self.send_response(204)
         self.end_headers()
