@@ -9,7 +9,7 @@ use crate::audit::{self, OrRefuse};
 use crate::identity::Identity;
 use crate::keys::{Issuer, IssuerRule};
 use crate::pg::{Oid, catalog, server, shared};
-use crate::{approvals, config, scrub, session};
+use crate::{config, scopes, scrub, session, statement};
 
 #[pg_extern(sql = false)]
 fn is_preloaded() -> bool {
@@ -55,15 +55,14 @@ fn owner_sub() -> Option<String> {
 
 #[pg_extern(sql = false)]
 fn has_scope(scope: &str) -> bool {
-    identity().is_some_and(|identity| match is_gated(scope) {
-        true => approvals::covers_reading(&identity, scope),
-        false => identity.entry().token.scopes().contains(scope),
-    })
+    identity().is_some() && scopes::holds(scope)
 }
 
 #[pg_extern(sql = false)]
 fn may_request(scope: &str) -> bool {
-    identity().is_some_and(|identity| identity.may_request(scope) && is_gated(scope))
+    identity().is_some_and(|identity| {
+        identity.may_request(scope) && config::required().or_refuse().gates.contains_key(scope)
+    })
 }
 
 #[pg_extern(sql = false)]
@@ -106,6 +105,14 @@ fn refuse_row(relation: Oid) -> bool {
 }
 
 #[pg_extern(sql = false)]
+fn count_row() -> bool {
+    if session::is_confined() {
+        statement::count_row();
+    }
+    true
+}
+
+#[pg_extern(sql = false)]
 fn is_confined() -> bool {
     refuse_in_worker();
     session::is_confined()
@@ -145,10 +152,6 @@ fn refuse_in_worker() {
             "a function that needs the identity ran in a parallel worker: an administrator must mark it PARALLEL RESTRICTED",
         ));
     }
-}
-
-fn is_gated(scope: &str) -> bool {
-    config::required().or_refuse().gates.contains_key(scope)
 }
 
 fn issuer(rule: JsonB) -> Issuer {

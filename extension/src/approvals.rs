@@ -97,7 +97,7 @@ pub fn for_call(call: &Call, function: &Function) -> Result<bool, Refusal> {
     demand(
         Kind::Call,
         vec![scope.clone()],
-        vec![Change { object, operation: Operation::Call, key, fields }],
+        vec![Change { key, fields, ..Change::new(object, Operation::Call) }],
     )?;
     Ok(true)
 }
@@ -178,7 +178,7 @@ impl Presented {
 }
 
 fn reading(scope: &str) -> Change {
-    Change { object: scope.into(), operation: Operation::Read, key: Vec::new(), fields: Vec::new() }
+    Change::new(scope, Operation::Read)
 }
 
 fn challenge(
@@ -187,7 +187,12 @@ fn challenge(
     scopes: Vec<String>,
     changes: Vec<Change>,
 ) -> Result<Challenge, Refusal> {
-    let database = format!("{}/{}", server::cluster_id(), server::database_name());
+    let database = format!(
+        "{}/{}/{}",
+        config::required()?.salt,
+        server::cluster_id(),
+        server::database_name()
+    );
     Challenge::new(&database, &identity.entry().token, kind, scopes, changes)
 }
 
@@ -229,8 +234,7 @@ fn ask(mut refusal: Refusal, challenge: &Challenge) -> ! {
     }
     refusal.message = format!("{}: {}", refusal.message, challenge.agent_summary);
     let changes: Vec<_> = challenge.changes.iter().map(Change::for_agent).collect();
-    // The digest covers hidden columns, and would confirm a guess at one. Only a client without a
-    // channel needs it here, and that client holds the key.
+    // Two digests tell whether a hidden value has changed. Only a client with no channel needs one here.
     let digest = Some(&challenge.digest).filter(|_| !attach::has_channel());
     let detail = json!({ "kind": challenge.kind, "scopes": challenge.scopes, "digest": digest, "summary": challenge.agent_summary, "changes": changes });
     audit::refuse_with(refusal, detail)

@@ -11,7 +11,7 @@ use pg_deputy_core::secret::Secret;
 use crate::approvals::Presented;
 use crate::audit::{self, OrRefuse};
 use crate::identity::Identity;
-use crate::pg::{self, server};
+use crate::pg::server;
 use crate::{config, handover, limits, session, statement};
 
 thread_local! {
@@ -81,7 +81,9 @@ pub fn open_channel(proof: &str) -> Result<Secret, Refusal> {
 
 pub fn over_channel(message: &[u8]) -> Result<(), Refusal> {
     require_no_identity()?;
-    session::expect_arrival();
+    if has_channel() {
+        session::expect_arrival();
+    }
     let received = CHANNEL.with_borrow_mut(|channel| match channel {
         Some(channel) => channel.receive(message),
         None => Err(no_channel()),
@@ -103,7 +105,7 @@ pub fn over_channel(message: &[u8]) -> Result<(), Refusal> {
         identity.present(Presented::new(approval.token, approval.digest))?;
     }
     handover::to_client(attach.startup_settings, attach.session_settings)?;
-    pg::limits::set_deadline(limits::transaction_timeout());
+    limits::start_deadline();
     session::install(identity);
     Ok(())
 }

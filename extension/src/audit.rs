@@ -1,18 +1,28 @@
 //! One line of JSON in the server log for each write, refusal and approval. The log is not part of
 //! any transaction, and JSON keeps whatever an agent wrote inside its string.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use pg_deputy_core::approval::Challenge;
 use pg_deputy_core::reason::Refusal;
+use pg_deputy_core::summary::Operation;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::pg::plan::Plan;
+use crate::pg::plan::{Mark, Plan};
 use crate::pg::{client, log, server};
 use crate::statement::Journal;
 use crate::{config, scrub, session};
 
 static AUDIT_READS: GucSetting<bool> = GucSetting::<bool>::new(false);
+
+thread_local! {
+    static READING: RefCell<Option<BTreeSet<String>>> = const { RefCell::new(None) };
+}
+
+pub const MARKER: &str = "pg_deputy audit: ";
 
 /// The most of a statement that a record holds, in bytes.
 const MAX_STATEMENT: usize = 8 * 1024;
@@ -59,16 +69,22 @@ pub fn write(journal: &Journal) {
     record(Event::Write { tables, rows: journal.rows.len(), xid: server::transaction_id() });
 }
 
-pub fn read(plan: &Plan) {
+/// A plan is about to run. Rows may reach the client even if it then fails.
+pub fn begin_read(plan: &Plan) {
     if AUDIT_READS.get() {
+        let reads = plan.accesses().filter(|access| access.needs(Operation::Read));
         let tables: Vec<_> =
-            plan.accesses().filter_map(|access| config::table(access.relation)).collect();
-        let mut tables: Vec<_> = tables.iter().map(|table| table.name.as_str()).collect();
-        tables.sort_unstable();
-        tables.dedup();
-        if !tables.is_empty() || plan.marks().next().is_some() {
-            record(Event::Read { tables, rows: plan.rows() });
+            reads.filter_map(|access| Some(config::table(access.relation)?.name.clone())).collect();
+        if !tables.is_empty() || plan.marks().any(|mark| matches!(mark, Mark::Function(_))) {
+            READING.with_borrow_mut(|reading| reading.get_or_insert_default().extend(tables));
         }
+    }
+}
+
+/// `rows` is `None` if the statement failed.
+pub fn end_read(rows: Option<u64>) {
+    if let Some(tables) = READING.take() {
+        record(Event::Read { tables, rows });
     }
 }
 
@@ -86,8 +102,8 @@ pub fn approval(id: &str, challenge: &Challenge) {
 #[serde(tag = "event", rename_all = "snake_case")]
 enum Event<'a> {
     Read {
-        tables: Vec<&'a str>,
-        rows: u64,
+        tables: BTreeSet<String>,
+        rows: Option<u64>,
     },
     Write {
         tables: Vec<&'a str>,
@@ -141,5 +157,5 @@ fn record(event: Event) {
         statement: &statement,
         statement_bytes: Some(length).filter(|length| *length > MAX_STATEMENT),
     };
-    log::write(&format!("pg_deputy audit: {}", serde_json::to_string(&record).unwrap_or_default()));
+    log::write(&format!("{MARKER}{}", serde_json::to_string(&record).unwrap_or_default()));
 }

@@ -6,6 +6,7 @@ use pg_deputy_core::summary::{Change, Field, Operation, Value};
 
 use crate::pg::row::{self, Row, SavedRow};
 use crate::pg::{Oid, guc};
+use crate::scopes;
 use crate::statement::{Journal, Writer};
 use crate::table::{Column, Table};
 
@@ -21,7 +22,7 @@ const PLAIN_OUTPUT: &[(&str, &str)] = &[
 
 /// Every row in the journal, gated or not: the user approves all that the statement does.
 pub fn describe(journal: &Journal, ignored: &[&String]) -> Result<Vec<Change>, Refusal> {
-    let mut describer = Describer { journal, ignored, drawn: Vec::new(), size: 0 };
+    let mut describer = Describer { journal, ignored, drawn: Vec::new(), size: 0, may_read: false };
     let mut changes = Vec::new();
     for row in &journal.rows {
         let (old, new) =
@@ -29,7 +30,7 @@ pub fn describe(journal: &Journal, ignored: &[&String]) -> Result<Vec<Change>, R
         let change = read(old, |old| {
             read(new, |new| describer.change(&row.table, old, new, changes.len()))
         })?;
-        changes.push(change);
+        changes.push(Change { anothers: row.anothers, ..change });
     }
     link_new_rows(journal, &describer.drawn, &mut changes);
     Ok(changes)
@@ -37,9 +38,9 @@ pub fn describe(journal: &Journal, ignored: &[&String]) -> Result<Vec<Change>, R
 
 pub fn render(value: row::Value) -> Result<Value, Refusal> {
     require(value.size() <= MAX_SUMMARY, Reason::ChangeTooLarge, TOO_LARGE)?;
-    Ok(match value.is_now() {
-        true => Value::Now,
-        false => guc::with(PLAIN_OUTPUT, || value.text()).map_or(Value::Null, Value::Text),
+    Ok(match value.offset_from_now() {
+        Some(offset) => Value::Now(offset),
+        None => guc::with(PLAIN_OUTPUT, || value.text()).map_or(Value::Null, Value::Text),
     })
 }
 
@@ -48,6 +49,8 @@ struct Describer<'a> {
     ignored: &'a [&'a String],
     drawn: Vec<Drawn>,
     size: usize,
+    /// Whether the agent may read the table at hand.
+    may_read: bool,
 }
 
 /// A value that a volatile default filled in, and that the next run will draw anew.
@@ -70,8 +73,8 @@ impl Describer<'_> {
             (_, None) => Operation::Delete,
             _ => Operation::Update,
         };
-        let mut change =
-            Change { object: table.name.clone(), operation, key: Vec::new(), fields: Vec::new() };
+        let mut change = Change::new(&table.name, operation);
+        self.may_read = table.scope(Operation::Read).is_some_and(scopes::holds);
         for column in &table.columns {
             let value =
                 |row: Option<Row<'_>>| row.map(|row| render(row.value(column.number))).transpose();
@@ -85,7 +88,10 @@ impl Describer<'_> {
             let unchanged = old.zip(new).is_some_and(|(old, new)| {
                 old.value(column.number).is_identical(new.value(column.number))
             });
-            if ignored || unchanged || (names_row && new.is_none()) {
+            // Left out, a hidden column that the agent set would tell it that it had guessed right.
+            let guessed = !(column.readable && self.may_read)
+                && self.journal.wrote(table, &column.name, Writer::AgentsRights);
+            if ignored || (unchanged && !guessed) || (names_row && new.is_none()) {
                 continue;
             }
             match (value(old)?, value(new)?) {
@@ -96,7 +102,7 @@ impl Describer<'_> {
                     let field = self.field(column, None, new);
                     self.drawn.push(Drawn { change: index, table: table.root, field });
                 }
-                (old, Some(new)) if old.as_ref() != Some(&new) => {
+                (old, Some(new)) if guessed || old.as_ref() != Some(&new) => {
                     change.fields.push(self.field(column, old, new))
                 }
                 (Some(old), None) => change.fields.push(self.field(column, None, old)),
@@ -119,7 +125,7 @@ impl Describer<'_> {
         if let Value::Text(text) = &value {
             self.size += text.len();
         }
-        Field { name: column.name.clone(), old, value, readable: column.readable }
+        Field { name: column.name.clone(), old, value, readable: column.readable && self.may_read }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::table::Table;
 /// `deputy.database_facts`.
 #[derive(Deserialize)]
 pub struct Config {
+    pub salt: String,
     role_problem: Option<String>,
     #[serde(deserialize_with = "issuers")]
     pub issuers: Vec<Rc<Issuer>>,

@@ -36,8 +36,10 @@ thread_local! {
     static DRIFT: Cell<Drift> = const { Cell::new(Drift::None) };
     /// Whether anything but the settings may have been left: sequence state, locks, cursors.
     static STATE: Cell<bool> = const { Cell::new(false) };
-    /// Whether a user has been attached, without a channel, since the session was last idle.
+    /// Whether a user has ever been attached without a channel.
     static DIRECT_USER: Cell<bool> = const { Cell::new(false) };
+    /// Whether one has been since the session was last idle.
+    static BUSY_FOR_USER: Cell<bool> = const { Cell::new(false) };
     /// The values of [`LITERAL_SETTINGS`] under which a plan that others share was analysed.
     static ANALYSED_UNDER: RefCell<Vec<Vec<Option<Vec<u8>>>>> = const { RefCell::new(Vec::new()) };
 }
@@ -121,8 +123,10 @@ pub fn to_client(startup: &[u8], session: &[u8]) -> Result<(), Refusal> {
 /// Prepares for `deputy.attach`, which a pipeline can reach with no idle moment since the last user.
 pub fn to_direct_user() {
     server::drop_session_objects();
-    if DIRECT_USER.replace(true) && STATE.get() {
+    if BUSY_FOR_USER.replace(true) && STATE.get() {
         server::drop_session_state();
+    }
+    if DIRECT_USER.replace(true) && DRIFT.get() != Drift::None {
         undo_direct_user();
     }
     forget_foreign_plans();
@@ -145,19 +149,25 @@ pub fn ready(idle: bool, served: bool) {
     if !idle {
         return;
     }
+    let had_user = BUSY_FOR_USER.take();
     if STATE.take() {
         server::drop_session_state();
     }
     if has_channel {
         disarm();
-    } else if DIRECT_USER.take() {
-        if drifted {
-            undo_direct_user();
-            guc::report_changes();
+    } else if drifted && DIRECT_USER.get() {
+        // An agent can COMMIT and go on, so what is set with no user attached may be its doing too.
+        let changed = session_settings();
+        undo_direct_user();
+        if !had_user && changed != session_settings() {
+            pgrx::warning!(
+                "this connection serves several users, so the change of settings has ended with the statement: make it after deputy.attach in the same transaction, or before the first one"
+            );
         }
+        guc::report_changes();
         DRIFT.set(Drift::None);
     } else if drifted {
-        // Set with no user attached, as drivers do, these belong to the connection.
+        // Set before the first attach, as drivers do, these belong to the connection.
         let session = settings::encode(&session_settings());
         APPLIED.with_borrow_mut(|applied| applied.session = session);
         DRIFT.set(Drift::None);

@@ -2,13 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 
+use std::time::Duration;
+
+use pg_deputy_core::channel::report;
 use pg_deputy_core::reason::{Reason, Refusal};
 use pg_deputy_core::settings::Settings;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 
-use crate::frames;
 use crate::pg::guc::{self, As};
+use crate::pg::limits::Ending;
 use crate::pg::{self, catalog, server};
+use crate::{attach, frames};
 
 static STATEMENT_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(30_000);
 static TRANSACTION_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(60_000);
@@ -35,6 +39,8 @@ pub const CAPPED: [&str; guc::CEILINGS] = [
 thread_local! {
     /// The client's startup values, until the ceilings are in place.
     static HELD_BACK: RefCell<Option<Settings>> = const { RefCell::new(None) };
+    static MEMORY_CEILING: Cell<u64> = const { Cell::new(0) };
+    static ROUNDS: Cell<u32> = const { Cell::new(1) };
     /// The administrator's temp_file_limit, and our limit as it was last put in force.
     static TEMP_FILES: Cell<(i32, i32)> = const { Cell::new((-1, 0)) };
 }
@@ -107,11 +113,18 @@ pub fn start() {
         guc::put_ceiling(slot, name, ceiling);
         guc::set(name, Some(ceiling.to_string().as_bytes()), As::Startup);
     }
+    MEMORY_CEILING.set(memory_allowance());
+    // Errors must pass the log hook, which takes secrets out of them, and audit records be written.
+    if matches!(guc::value("log_min_messages").as_deref(), Some(b"log" | b"fatal" | b"panic")) {
+        guc::set("log_min_messages", Some(b"error"), As::Forced);
+    }
     TEMP_FILES.set((guc::integer("temp_file_limit").unwrap_or(-1), 0));
     // These print a statement's constants, a token among them, in a form that cannot be redacted.
     for name in ["debug_print_parse", "debug_print_rewritten", "debug_print_plan"] {
         guc::set(name, Some(b"off"), As::Forced);
     }
+    // LLVM heeds neither the deadline nor a failed allocation.
+    guc::set("jit_above_cost", Some(b"-1"), As::Forced);
     for (name, value) in held_back {
         guc::set(&name, Some(&value), As::Startup);
     }
@@ -120,7 +133,7 @@ pub fn start() {
 /// The session is about to analyse or run something.
 pub fn begin_work() {
     if !pg::limits::has_deadline() {
-        pg::limits::set_deadline(transaction_timeout());
+        start_deadline();
     }
     apply();
 }
@@ -149,7 +162,7 @@ pub fn start_worker() {
 
 /// A transaction or a subtransaction is being aborted.
 pub fn after_error() {
-    pg::limits::keep_deadline();
+    ROUNDS.set(0);
     // Cleaning up must not run out of memory.
     if frames::is_empty() {
         lift_memory();
@@ -160,8 +173,25 @@ pub fn lift_memory() {
     pg::limits::limit_memory(0);
 }
 
-pub fn transaction_timeout() -> i32 {
-    TRANSACTION_TIMEOUT.get()
+pub fn start_deadline() {
+    pg::limits::set_deadline(TRANSACTION_TIMEOUT.get());
+}
+
+/// Caches that Postgres never empties, such as that of time zones, can be filled on purpose. Such
+/// a backend would have no memory left for the next user, so it ends once it is idle.
+pub fn retire_if_worn(busy_for: Duration) {
+    let rounds = ROUNDS.replace(ROUNDS.get().wrapping_add(1));
+    // Filling takes time, so a quick transaction with no error need seldom pay for the measuring.
+    if busy_for < Duration::from_millis(5) && !rounds.is_multiple_of(256) {
+        return;
+    }
+    let ceiling = MEMORY_CEILING.get();
+    if ceiling > 0 && pg::limits::keeps_more_than(ceiling / 2) {
+        if attach::has_channel() {
+            pg::client::report(report::RETIRE, b"");
+        }
+        pg::limits::end_session(Ending::Worn);
+    }
 }
 
 pub fn check_rows(changed: u64) -> Result<(), Refusal> {
@@ -173,11 +203,15 @@ pub fn check_rows(changed: u64) -> Result<(), Refusal> {
     }
 }
 
-fn limit_memory() {
-    let kilobytes = Some(MAX_MEMORY.get())
+pub fn limit_memory() {
+    pg::limits::limit_memory(memory_allowance());
+}
+
+/// In bytes.
+fn memory_allowance() -> u64 {
+    Some(MAX_MEMORY.get())
         .filter(|limit| *limit > 0)
-        .map_or(0, |limit| limit.max(LEAST_MEMORY));
-    pg::limits::limit_memory(kilobytes as u64 * 1024);
+        .map_or(0, |limit| limit.max(LEAST_MEMORY) as u64 * 1024)
 }
 
 /// The lower of two limits, of which 0 is none.

@@ -43,12 +43,18 @@ fn check(change: &RowChange) -> Result<(), Refusal> {
             gates.extend(table.scope(operation).map(String::from));
         }
     }
-    let may_be_shown = !frame.approved
-        && session::identity().is_some_and(|identity| identity.may_request_anything())
+    let may_be_shown = session::identity().is_some_and(|identity| identity.may_request_anything())
         && statement::journal(|journal| journal.rows.len() < MAX_SAVED_ROWS);
     let save = |row: Option<Row>| row.map(|row| row.save(change.relation));
     let images = may_be_shown.then(|| (save(change.old), save(change.new)));
+    let anothers = may_be_shown
+        && statement::journal(|journal| journal.owners_rights)
+        && [change.old, change.new]
+            .into_iter()
+            .flatten()
+            .any(|row| is_users_row(&table, row) != Some(true));
     statement::note_row(ChangedRow {
+        anothers,
         subtransaction: server::subtransaction(),
         table,
         gates,
@@ -76,18 +82,23 @@ fn operations(table: &Table, change: &RowChange) -> Vec<Operation> {
     }
 }
 
-fn check_cascade(table: &Table, old: Row) -> Result<(), Refusal> {
-    let is_own = match table.foreign_keys.iter().find(|key| key.to_parent) {
-        // A parent that is gone went in this transaction, and had this same check.
-        Some(key) => values(table, &key.columns, old)
-            .is_some_and(|values| is_users(key, &values).unwrap_or(true)),
+/// `None` if its parent is gone.
+fn is_users_row(table: &Table, row: Row) -> Option<bool> {
+    match table.foreign_keys.iter().find(|key| key.to_parent) {
+        Some(key) => {
+            values(table, &key.columns, row).map_or(Some(false), |values| is_users(key, &values))
+        }
         None => {
             let owner =
-                values(table, &table.owner_columns, old).and_then(|values| values.first()?.text());
-            is_user(owner, &table.issuer, table.claim.as_deref())
+                values(table, &table.owner_columns, row).and_then(|values| values.first()?.text());
+            Some(is_user(owner, &table.issuer, table.claim.as_deref()))
         }
-    };
-    is_own.then_some(()).ok_or_else(|| {
+    }
+}
+
+fn check_cascade(table: &Table, old: Row) -> Result<(), Refusal> {
+    // A parent that is gone went in this transaction, and had this same check.
+    is_users_row(table, old).unwrap_or(true).then_some(()).ok_or_else(|| {
         Reason::CascadeNotAllowed.because(format!(
             "a foreign key would carry this change to a row of {} that is not this user's: leave the referenced row as it is",
             table.name

@@ -61,6 +61,16 @@ pub fn require(scope: &str, doing: impl Display) -> Result<Grant, Refusal> {
     }
 }
 
+/// Whether the user's token gives `scope` now, with nobody asked.
+pub fn holds(scope: &str) -> bool {
+    session::identity().zip(config::get()).is_some_and(|(identity, config)| {
+        match config.gates.contains_key(scope) {
+            true => approvals::covers_reading(&identity, scope),
+            false => identity.entry().token.scopes().contains(scope),
+        }
+    })
+}
+
 /// [`require`] for an operation on a table. `None` if the rule names no scope for it.
 pub fn require_for(table: &Table, operation: Operation) -> Result<Option<Grant>, Refusal> {
     table.scope(operation).map(|scope| require(scope, Doing(operation, table))).transpose()

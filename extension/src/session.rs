@@ -122,17 +122,15 @@ pub fn transaction_ended(committed: bool) {
 
 /// The backend is about to send ReadyForQuery.
 pub fn ready(idle: bool) {
-    if idle {
-        pg::limits::clear_deadline();
-        limits::start();
-    }
     // The identity goes first: whatever fails below, the next client must not find it.
     let served = identity().is_some();
     if idle {
         detach();
+        limits::start();
     }
     handover::ready(idle, served);
     if idle {
+        limits::retire_if_worn(pg::limits::clear_deadline());
         limits::apply();
     }
 }

@@ -29,6 +29,8 @@ pub struct Journal {
     pub targets: Vec<Target>,
     pub rows: Vec<ChangedRow>,
     pub cascaded: bool,
+    /// Whether a function or a rule has written with its owner's rights.
+    pub owners_rights: bool,
 }
 
 /// How the statement writes one protected table.
@@ -51,6 +53,7 @@ pub struct ChangedRow {
     pub table: Rc<Table>,
     /// The scopes under which it needs approval.
     pub gates: Vec<String>,
+    pub anothers: bool,
     /// The row before and after, while the statement may still come to need approval.
     pub images: Option<(Option<SavedRow>, Option<SavedRow>)>,
 }
@@ -79,9 +82,6 @@ pub fn starting(plan: &Plan) {
     }
     authorize(plan, true);
     if plan.writes() {
-        for table in plan.targets().filter_map(config::table) {
-            table.check_intact().or_refuse();
-        }
         plan.accesses().for_each(note_target);
     }
 }
@@ -103,20 +103,21 @@ pub fn running(plan: &Plan) -> Role {
     if plan.marks().any(|mark| matches!(mark, Mark::SetConfig(_))) {
         handover::note_agents_settings();
     }
+    if frames::is_agents_sql() {
+        audit::begin_read(plan);
+    }
     role
 }
 
 /// After ExecutorRun.
 pub fn ran(plan: &Plan, role: Role) {
+    if frames::is_agents_sql() {
+        audit::end_read(Some(plan.rows()));
+    }
     match role {
         // Its AFTER triggers are still to come, and ExecutorFinish follows at once.
         Role::Top if plan.writes() => RUNNING.set(None),
-        Role::Top => {
-            end();
-            audit::read(plan);
-        }
-        // FETCH and COPY run the agent's query inside the statement.
-        Role::Nested if frames::is_agents_sql() => audit::read(plan),
+        Role::Top => end(),
         Role::Cascade if plan.rows() > 0 => {
             JOURNAL.with_borrow_mut(|journal| journal.cascaded = true);
             let is_protected =
@@ -204,6 +205,9 @@ pub fn journal<T>(read: impl FnOnce(&Journal) -> T) -> T {
 
 pub fn note_row(row: ChangedRow) {
     JOURNAL.with_borrow_mut(|journal| journal.rows.push(row));
+}
+
+pub fn count_row() {
     ROWS_IN_TRANSACTION.set(ROWS_IN_TRANSACTION.get() + 1);
     limits::check_rows(ROWS_IN_TRANSACTION.get()).or_refuse();
 }
@@ -259,6 +263,8 @@ fn note_target(access: Access) {
     let Some(table) = config::table(access.relation).filter(|_| !access.only_reads()) else {
         return;
     };
+    // Whoever writes, each row must reach our trigger.
+    table.check_intact().or_refuse();
     let frame = frames::current();
     let writer = match () {
         () if frame.owners_rights || server::in_foreign_key_action() => Writer::OwnersRights,
@@ -275,6 +281,7 @@ fn note_target(access: Access) {
     });
     let columns: Vec<_> = columns.map(|column| (column.name.clone(), writer)).collect();
     JOURNAL.with_borrow_mut(|journal| {
+        journal.owners_rights |= frame.owners_rights || access.checked_as.is_some();
         let known = journal.targets.iter().position(|target| target.table.root == table.root);
         let index = known.unwrap_or_else(|| {
             journal.targets.push(Target {

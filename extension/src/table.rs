@@ -10,6 +10,7 @@ use crate::pg::Oid;
 pub struct Table {
     /// The table that has the rule. The columns and keys below are those of the table asked about.
     pub root: Oid,
+    parts: Vec<Oid>,
     pub name: String,
     pub shared: bool,
     pub issuer: String,
@@ -85,6 +86,6 @@ impl Table {
     /// The other tables whose definitions these facts were drawn from.
     pub fn depends_on(&self) -> impl Iterator<Item = &Oid> {
         let lookups = self.foreign_keys.iter().filter_map(|key| key.owner.as_ref());
-        lookups.flat_map(|lookup| &lookup.tables).chain([&self.root])
+        lookups.flat_map(|lookup| &lookup.tables).chain(&self.parts).chain([&self.root])
     }
 }

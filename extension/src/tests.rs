@@ -102,7 +102,7 @@ mod tests {
         let render = |sql| {
             changes::render(argument(Spi::get_one::<TimestampWithTimeZone>(sql).ok().flatten()))
         };
-        assert_eq!(render("SELECT now()"), Ok(Value::Now));
+        assert_eq!(render("SELECT now()"), Ok(Value::Now(0)));
         assert_eq!(
             render("SELECT timestamptz '2027-02-01 09:00'"),
             Ok(Value::Text("2027-02-01 00:00:00+00".into()))

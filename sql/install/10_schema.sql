@@ -97,6 +97,9 @@ CREATE TABLE deputy.approvals (
     spent_at timestamptz NOT NULL
 );
 
+-- Goes into each digest. A standby shares it; a restored dump gets a new one.
+CREATE TABLE deputy.salt AS SELECT gen_random_uuid() AS salt;
+
 CREATE TABLE deputy.waivers (
     id text,
     object text,

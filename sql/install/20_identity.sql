@@ -59,6 +59,9 @@ CREATE FUNCTION deputy.is_confined() RETURNS boolean
 CREATE FUNCTION deputy.is_agent() RETURNS boolean
     LANGUAGE c STABLE PARALLEL SAFE SUPPORT deputy.fold_now AS 'MODULE_PATHNAME', 'is_agent_wrapper';
 
+-- A trigger's WHEN runs as each row is written, and the trigger itself only after the last.
+CREATE FUNCTION deputy.count_row() RETURNS boolean
+    LANGUAGE c VOLATILE AS 'MODULE_PATHNAME', 'count_row_wrapper';
 CREATE FUNCTION deputy.row_changed() RETURNS trigger
     LANGUAGE c AS 'MODULE_PATHNAME', 'row_changed';
 

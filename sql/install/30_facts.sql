@@ -14,11 +14,12 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, public, pg_temp AS 'SELECT $1:
 
 -- A table, its partitions and its inheritance children.
 CREATE FUNCTION deputy.descendants(relation oid) RETURNS SETOF oid
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    WITH RECURSIVE tree (member) AS (
+LANGUAGE plpgsql STABLE ROWS 5 SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY WITH RECURSIVE tree (member) AS (
         SELECT relation UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = member)
-    SELECT member FROM tree
-$$;
+    SELECT member FROM tree;
+END $$;
 
 -- The rule of a table, or of its nearest ancestor that has one.
 CREATE FUNCTION deputy.rule_for(target oid) RETURNS deputy.table_rules
@@ -121,8 +122,10 @@ BEGIN
         WHEN rule.shared THEN NULL
         WHEN rule.parent IS NOT NULL AND deputy.parent_key(rule) IS NULL
             THEN 'the foreign key to its parent is gone'
-        WHEN NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgname = 'Deputy' AND tgenabled IN ('A', 'O'))
-            THEN format('the trigger "Deputy" on %s is missing or disabled', deputy.label(target))
+        ELSE (SELECT format('the trigger "Deputy" on %s is missing or disabled', deputy.label(part))
+              FROM deputy.descendants(target) part
+              WHERE NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = part AND tgname = 'Deputy' AND tgenabled IN ('A', 'O'))
+              LIMIT 1)
     END;
 END $$;
 
@@ -136,6 +139,7 @@ BEGIN
     END IF;
     RETURN jsonb_build_object(
         'root', rule.relation::oid::bigint,
+        'parts', ARRAY(SELECT deputy.descendants(target)::bigint),
         'name', deputy.label(rule.relation),
         'shared', rule.shared,
         'issuer', rule.issuer,
@@ -210,6 +214,7 @@ CREATE FUNCTION deputy.database_facts(agent oid) RETURNS jsonb
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN jsonb_build_object(
+        'salt', (SELECT salt FROM deputy.salt),
         'role_problem', deputy.role_problem(agent),
         'issuers', ARRAY(SELECT to_jsonb(i) FROM deputy.issuers i ORDER BY issuer),
         'gates', (SELECT coalesce(jsonb_object_agg(scope, to_jsonb(a)), '{}') FROM deputy.approval_rules a),

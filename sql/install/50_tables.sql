@@ -168,7 +168,7 @@ BEGIN
         UNION ALL
         -- Triggers fire in name order, and these must come before RI_ConstraintTrigger_*.
         SELECT format('CREATE TRIGGER "Deputy" AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW
-            WHEN (deputy.is_confined()) EXECUTE FUNCTION deputy.row_changed();
+            WHEN (deputy.is_confined() AND deputy.count_row()) EXECUTE FUNCTION deputy.row_changed();
             ALTER TABLE %1$s ENABLE ALWAYS TRIGGER "Deputy"', member)
         FROM deputy.trigger_tables(target) member WHERE NOT rule.shared
         UNION ALL

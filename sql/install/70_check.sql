@@ -24,8 +24,8 @@ SELECT r.oid, r.rolname, r.rolcanlogin FROM members JOIN pg_roles r ON r.oid = m
 CREATE FUNCTION deputy.check_rules() RETURNS SETOF deputy.finding
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WITH live AS (SELECT r, r.*, deputy.label(relation) AS label FROM deputy.table_rules r JOIN pg_class c ON c.oid = relation)
-    SELECT DISTINCT 'rule_broken', 'error', label, 'agents are refused, because ' || damage, deputy.rule_call(r)
-    FROM live, deputy.descendants(relation) member, deputy.damage(r, member) damage WHERE damage IS NOT NULL
+    SELECT 'rule_broken', 'error', label, 'agents are refused, because ' || damage, deputy.rule_call(r)
+    FROM live, deputy.damage(r, relation) damage WHERE damage IS NOT NULL
     UNION ALL
     SELECT 'rule_broken', 'error', label, format('the default of %I no longer fills in the user', owner_column), deputy.rule_call(r)
     FROM live JOIN pg_attribute a ON a.attrelid = relation AND a.attname = owner_column

@@ -6,6 +6,6 @@ GRANT EXECUTE ON ROUTINE
     deputy.nonce, deputy.attach, deputy.approve, deputy.open_channel, deputy.channel_attach,
     deputy.owner_sub, deputy.has_scope, deputy.may_request, deputy.claims, deputy.actors,
     deputy.owner_text, deputy.owner_uuid, deputy.owner_bigint, deputy.refuse_row,
-    deputy.is_confined, deputy.is_agent, deputy.row_changed, deputy.permissions
+    deputy.is_confined, deputy.is_agent, deputy.count_row, deputy.row_changed, deputy.permissions
 TO PUBLIC;
 GRANT EXECUTE ON FUNCTION deputy.describe TO deputy_agent;

@@ -47,22 +47,24 @@ pub enum Kind {
 }
 
 impl Challenge {
-    /// `database` tells this database from every other one.
+    /// `database` tells this database from every other one. It holds a secret, so that the digest
+    /// confirms no guess at a value that the summary hides.
     pub fn new(
         database: &str,
         user: &VerifiedToken,
         kind: Kind,
         mut scopes: Vec<String>,
-        changes: Vec<Change>,
+        mut changes: Vec<Change>,
     ) -> Result<Self, Refusal> {
         scopes.sort();
         scopes.dedup();
         // Rows arrive in the order of a scan, which a second run need not repeat.
-        let mut changes = changes;
+        changes.sort();
+        let bound = json!([database, user.issuer(), user.subject(), kind, scopes, changes]);
+        let mut changes: Vec<_> = changes.into_iter().map(Change::for_user).collect();
         changes.sort();
         let summary = summary::describe(&changes);
         require(summary.len() <= MAX_SUMMARY, Reason::ChangeTooLarge, TOO_LARGE)?;
-        let bound = json!([database, user.issuer(), user.subject(), kind, scopes, changes]);
         Ok(Self {
             kind,
             scopes,

@@ -25,6 +25,8 @@ pub mod report {
     pub const CHALLENGE: &str = "deputy.challenge";
     /// The statement that the client has deallocated, or nothing for all of them.
     pub const DEALLOCATE: &str = "deputy.deallocate";
+    /// The backend will end after the ReadyForQuery that follows. The client's work is unharmed.
+    pub const RETIRE: &str = "deputy.retire";
 }
 
 /// What one transaction brings.

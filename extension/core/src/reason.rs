@@ -97,6 +97,9 @@ reasons! {
     "23503" {
         ReferenceNotFound => "reference_not_found",
     }
+    "53200" {
+        SessionRetired => "session_retired",
+    }
     "25P04" {
         TransactionTimeout => "transaction_timeout",
     }

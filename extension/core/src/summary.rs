@@ -11,6 +11,8 @@ pub struct Change {
     pub key: Vec<Field>,
     /// The changed columns, or a call's arguments.
     pub fields: Vec<Field>,
+    /// The owner's code changed a row that is not the user's. It is bound, but shown to nobody.
+    pub anothers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,14 +41,33 @@ pub struct Field {
 pub enum Value {
     Null,
     Text(String),
-    /// The transaction's own timestamp, which differs on each run.
-    Now,
+    /// The transaction's own timestamp, which differs on each run, plus this many seconds: a
+    /// column without a time zone holds the session's local time.
+    Now(i64),
     /// The key that a default drew for another row of the same change, by that row's number.
     NewRow(usize),
     Hidden,
 }
 
 impl Change {
+    pub fn new(object: impl Into<String>, operation: Operation) -> Self {
+        Self {
+            object: object.into(),
+            operation,
+            key: Vec::new(),
+            fields: Vec::new(),
+            anothers: false,
+        }
+    }
+
+    /// The change with only what the user may see.
+    pub fn for_user(self) -> Self {
+        match self.anothers {
+            true => Self { anothers: true, ..Self::new(self.object, self.operation) },
+            false => self,
+        }
+    }
+
     /// The change with only what the agent may read.
     pub fn for_agent(&self) -> Self {
         let hide = |field: &Field| match field.readable {
@@ -56,6 +77,7 @@ impl Change {
         Self {
             object: self.object.clone(),
             operation: self.operation,
+            anothers: self.anothers,
             key: self.key.iter().map(hide).collect(),
             fields: self.fields.iter().filter(|field| field.readable).cloned().collect(),
         }
@@ -73,6 +95,13 @@ fn line(change: &Change) -> String {
     let row = if change.key.len() == 1 { key } else { format!("({key})") };
     let fields = change.fields.iter().map(field).collect::<Vec<_>>().join(", ");
     match change.operation {
+        Operation::Insert if change.anothers => format!("new {object} row that is not yours"),
+        Operation::Update if change.anothers => {
+            format!("update a row of {object} that is not yours")
+        }
+        Operation::Delete if change.anothers => {
+            format!("delete a row of {object} that is not yours")
+        }
         Operation::Read => format!("read with the scope {object} for 120 s"),
         Operation::Insert => format!("new {object} row: {fields}"),
         Operation::Update if fields.is_empty() => format!("update {object} {row}"),
@@ -94,7 +123,8 @@ fn value(value: &Value) -> String {
     match value {
         Value::Null => "null".into(),
         Value::Text(text) => quote(text),
-        Value::Now => "now".into(),
+        Value::Now(0) => "now".into(),
+        Value::Now(offset) => format!("<now {:+} hours>", (*offset as f64 / 36.0).round() / 100.0),
         Value::NewRow(number) => format!("<new row {number}>"),
         Value::Hidden => "<hidden>".into(),
     }
@@ -108,7 +138,10 @@ pub fn quote(text: &str) -> String {
     if text.chars().all(plain) && !reserved {
         return text.into();
     }
-    let mut quoted = String::from('"');
+    // Between two words that run right to left, an arrow would be read backwards. A label in
+    // Latin letters keeps each in its place, with no invisible character.
+    let right_to_left = |c| matches!(c, '\u{590}'..='\u{8ff}' | '\u{fb1d}'..='\u{fefc}' | '\u{10800}'..='\u{10fff}' | '\u{1e800}'..='\u{1efff}');
+    let mut quoted = String::from(if text.contains(right_to_left) { "text:\"" } else { "\"" });
     for c in text.chars() {
         match c {
             '\'' => quoted.push(c),

@@ -138,7 +138,7 @@ proptest! {
             let quoted = summary::quote(text);
             let hides = |c: char| c.is_control() || "\u{202e}\u{2028}\u{200b}".contains(c);
             prop_assert!(!quoted.contains(hides) && !quoted.contains("  "));
-            let bare = quoted.replace("\\\\", "").replace("\\\"", "");
+            let bare = quoted.trim_start_matches("text:").replace("\\\\", "").replace("\\\"", "");
             let is_one_word = !bare.contains([' ', ',', '"']) || (bare.matches('"').count() == 2 && bare.starts_with('"') && bare.ends_with('"'));
             prop_assert!(is_one_word);
         }
@@ -183,4 +183,9 @@ fn plain_http_is_only_for_loopback() {
 fn deep_nesting_is_refused_and_overflows_nothing() {
     let deep = format!("{}1{}", "{\"act\":".repeat(5000), "}".repeat(5000));
     assert_eq!(subject(&format!("e30.{}.AA", crypto::encode(deep))), Err(Reason::TokenMalformed));
+}
+
+#[test]
+fn text_that_runs_right_to_left_starts_with_a_label_that_does_not() {
+    assert_eq!(summary::quote("שולם"), "text:\"שולם\"");
 }

@@ -54,14 +54,20 @@ pub fn analyzed(query: Query) {
 }
 
 /// Before planning, when views have expanded.
-pub fn planning(query: Query) -> Outlook {
+pub fn planning(query: Query, params: Params) -> Outlook {
     let by_agent = frames::is_agents_sql();
+    // A procedure's COMMIT lifts it too.
+    limits::limit_memory();
     let mut outlook = Outlook { marks: Vec::new(), parallel: true };
     for used in query.uses() {
         match used {
             Use::Function(function) if !catalog::is_built_in(function) => {
                 outlook.parallel &= functions::may_run_in_worker(function);
-                outlook.marks.extend(functions::mark(function).filter(|_| by_agent));
+                if by_agent && let Some(mark) = functions::mark(function) {
+                    // The planner itself calls some functions, and an error can print the result.
+                    functions::check_scope(function).or_refuse();
+                    outlook.marks.push(mark);
+                }
             }
             Use::SetConfig { name, .. } if by_agent => {
                 outlook.marks.push(Mark::SetConfig(if let Argument::Parameter(number) = name {
@@ -69,6 +75,11 @@ pub fn planning(query: Query) -> Outlook {
                 } else {
                     None
                 }));
+            }
+            Use::CurrentSetting(Argument::Parameter(name)) if by_agent => {
+                // The planner calls it for its estimates.
+                check_mark(Mark::CurrentSetting(name), params).or_refuse();
+                outlook.marks.push(Mark::CurrentSetting(name));
             }
             Use::ConditionalUpsert { relation, key, constraint } if by_agent => {
                 relations::check_upsert(relation, key, constraint).or_refuse();
@@ -79,11 +90,20 @@ pub fn planning(query: Query) -> Outlook {
     outlook
 }
 
+/// Common values and histograms are other users' data, and a plan, or the order of its rows,
+/// would confirm a guess at one.
+pub fn hides_statistics(relation: Oid) -> bool {
+    config::table(catalog::partition_root(relation)).is_some_and(|table| !table.shared)
+}
+
 /// Each time that a plan is run, for whichever user.
 pub fn check_mark(mark: Mark, params: Params) -> Result<(), Refusal> {
     match mark {
         Mark::Function(function) => functions::check_scope(function),
         Mark::SetConfig(None) => Ok(()),
+        Mark::CurrentSetting(name) => {
+            settings::check_read(&String::from_utf8_lossy(params.bytes(name).unwrap_or_default()))
+        }
         Mark::SetConfig(Some(name)) => settings::check(
             &String::from_utf8_lossy(params.bytes(name).unwrap_or_default()),
             Some(settings::UNKNOWN),
@@ -103,12 +123,10 @@ pub fn utility(utility: Utility, params: Params) -> Handling {
         return Handling::Done;
     }
     limits::begin_work();
-    if matches!(utility, Utility::Transaction) {
-        // This must work in an aborted transaction, and with a token that has expired.
-        return Handling::Run;
-    }
     statements::check(&utility).or_refuse();
     match &utility {
+        // These must work in an aborted transaction, and with a token that has expired.
+        Utility::Transaction | Utility::Savepoint => return Handling::Run,
         Utility::Deallocate(name) if attach::has_channel() => {
             client::report(report::DEALLOCATE, name.unwrap_or_default());
             return Handling::Done;
@@ -167,9 +185,11 @@ fn judge(query: Query) -> Result<(), Refusal> {
         }
         Utility::Call(call) => {
             let uses = call.uses();
-            if uses.iter().any(|used| matches!(used, Use::SetConfig { .. })) {
+            if uses.iter().any(|used| {
+                matches!(used, Use::SetConfig { .. } | Use::CurrentSetting(Argument::Parameter(_)))
+            }) {
                 return Err(Reason::FunctionNotAllowed
-                    .because("set_config cannot be an argument of CALL: run it first, by itself"));
+                    .because("set_config, or current_setting of a bind value, cannot be an argument of CALL: run it first, by itself"));
             }
             judge_uses(uses, Place::Statement, &mut Vec::new())
         }
@@ -186,11 +206,16 @@ fn judge_uses(uses: Vec<Use>, place: Place, views: &mut Vec<Oid>) -> Result<(), 
             &name,
             Some(if let Argument::Text(value) = &value { value } else { settings::UNKNOWN }),
         ),
-        Use::SetConfig { name: Argument::Parameter(_), .. } | Use::ConditionalUpsert { .. } => {
-            Ok(())
-        }
-        Use::SetConfig { name: Argument::Computed, .. } => Err(Reason::SettingNotAllowed
-            .because("set_config needs the setting's name as a constant or a bind value")),
+        Use::CurrentSetting(_) if place != Place::Statement => Ok(()),
+        Use::CurrentSetting(Argument::Text(name)) => settings::check_read(&name),
+        // These are checked when the statement is planned or run.
+        Use::SetConfig { name: Argument::Parameter(_), .. }
+        | Use::CurrentSetting(Argument::Parameter(_))
+        | Use::ConditionalUpsert { .. } => Ok(()),
+        Use::SetConfig { name: Argument::Computed, .. }
+        | Use::CurrentSetting(Argument::Computed) => Err(Reason::SettingNotAllowed.because(
+            "set_config and current_setting need the setting's name as a constant or a bind value",
+        )),
     })
 }
 

@@ -22,7 +22,20 @@ pub(super) fn check(access: &Access, place: Place, views: &mut Vec<Oid>) -> Resu
         "the alias deputy_parent is reserved: choose another",
     )?;
     if catalog::is_built_in(oid) {
-        return check_catalog(oid, access.only_reads());
+        check_catalog(oid, access.only_reads())?;
+        // Applications keep secrets in a role's settings.
+        let mut settings = ["rolconfig", "useconfig"]
+            .into_iter()
+            .filter_map(|name| catalog::column_number(oid, name));
+        return match settings
+            .any(|column| access.selected.contains(column) || access.selected.contains(0))
+        {
+            true => Err(closed(
+                oid,
+                "holds roles' settings, which are closed to agents: name the columns that you need",
+            )),
+            false => Ok(()),
+        };
     }
     if let Some(table) = config::table(oid) {
         let name = &table.name;

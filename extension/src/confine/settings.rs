@@ -1,6 +1,6 @@
 //! The settings that an agent may change, for itself alone. Those in [`limits::CAPPED`] come too.
 
-use pg_deputy_core::reason::{Reason, Refusal};
+use pg_deputy_core::reason::{Reason, Refusal, require};
 use pg_deputy_core::settings::{self, Settings};
 
 use crate::limits;
@@ -65,6 +65,15 @@ pub fn check(name: &str, value: Option<&str>) -> Result<(), Refusal> {
         None => format!("agents cannot change {name}: go on without it"),
     };
     Err(Reason::SettingNotAllowed.because(message))
+}
+
+/// Applications keep secrets in settings of their own, such as `app.jwt_secret`.
+pub fn check_read(name: &str) -> Result<(), Refusal> {
+    require(
+        !name.contains('.') || names().any(|listed| listed.eq_ignore_ascii_case(name)),
+        Reason::SettingNotAllowed,
+        "agents cannot read an application's or an extension's settings: deputy.owner_sub() and deputy.claims() describe the user",
+    )
 }
 
 /// All the settings of a startup packet, if all are permitted.

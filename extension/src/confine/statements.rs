@@ -3,6 +3,7 @@
 use pg_deputy_core::reason::{Reason, Refusal, require};
 
 use super::settings;
+use crate::pg::server;
 use crate::pg::utility::Utility;
 
 /// EXPLAIN's options that tell nothing about other users' rows. Any may be turned off.
@@ -12,7 +13,6 @@ pub fn check(utility: &Utility) -> Result<(), Refusal> {
     match utility {
         Utility::Transaction
         | Utility::SetTransaction
-        | Utility::Show
         | Utility::Fetch
         | Utility::Close
         | Utility::CopyOut(_)
@@ -22,6 +22,13 @@ pub fn check(utility: &Utility) -> Result<(), Refusal> {
         | Utility::Deallocate(_)
         | Utility::DiscardAll
         | Utility::Discard => Ok(()),
+        // Each level that has written holds an entry of the lock table, which the whole server shares.
+        Utility::Savepoint => require(
+            server::savepoint_depth() < 250,
+            Reason::StatementNotAllowed,
+            "savepoints can be nested 250 deep: RELEASE those that are no longer needed",
+        ),
+        Utility::Show(name) => settings::check_read(name),
         Utility::Set { name, value } => settings::check(name, value.as_deref()),
         Utility::Declare { with_hold, .. } => require(
             !with_hold,

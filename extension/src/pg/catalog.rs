@@ -166,6 +166,22 @@ pub fn relation(relation: Oid) -> Relation {
     }
 }
 
+/// The top of a partition's tree, or else `relation` itself.
+pub fn partition_root(relation: Oid) -> Oid {
+    // SAFETY: plain lookups.
+    unsafe {
+        let root =
+            || pgrx::direct_function_call(pg_sys::pg_partition_root, &[Some(relation.into())]);
+        pg_sys::get_rel_relispartition(relation).then(root).flatten().unwrap_or(relation)
+    }
+}
+
+pub fn column_number(relation: Oid, name: &str) -> Option<i16> {
+    // SAFETY: a plain lookup.
+    Some(unsafe { pg_sys::get_attnum(relation, super::c_string(name).as_ptr()) })
+        .filter(|number| *number != 0)
+}
+
 /// Whether the current role may use any column of `relation` in any way.
 pub fn is_granted(relation: Oid) -> bool {
     let any = (pg_sys::ACL_SELECT | pg_sys::ACL_INSERT | pg_sys::ACL_UPDATE) as pg_sys::AclMode;

@@ -83,6 +83,16 @@ unsafe extern "C-unwind" fn put_message(tag: c_char, body: *const c_char, length
     unsafe {
         if tag as u8 == b'Z' && length == 1 {
             guard(|| crate::session::ready(*body as u8 == b'I'));
+        } else if !super::limits::has_deadline() && ffi::IsTransactionState() {
+            // Bind and Describe of a cached statement take locks, and pass no hook.
+            guard(crate::limits::start_deadline);
+        }
+        if tag as u8 == b'E' {
+            guard(super::limits::keep_deadline);
+        }
+        // The limit is lifted for a commit or a rollback, and one of these follows.
+        if matches!(tag as u8, b'C' | b'Z') {
+            guard(crate::limits::limit_memory);
         }
         ((*SOCKET.get()).putmessage)(tag, body, length)
     }

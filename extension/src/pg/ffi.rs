@@ -69,8 +69,11 @@ unsafe extern "C-unwind" {
     pub fn disable_timeout(id: c_int, keep_indicator: bool);
     pub fn SetLatch(latch: *mut Latch);
 
+    pub fn IsTransactionState() -> bool;
     pub fn InNoForceRLSOperation() -> bool;
     pub fn GetCurrentSubTransactionId() -> SubTransactionId;
+    pub fn heap_freetuple(tuple: HeapTuple);
+    pub fn has_subclass(relation: Oid) -> bool;
     pub fn ResetSequenceCaches();
     pub fn Async_UnlistenAll();
     pub fn datumIsEqual(a: Datum, b: Datum, by_value: bool, length: c_int) -> bool;

@@ -9,7 +9,7 @@ use pgrx::pg_sys::{self, libpq, *};
 
 use super::client::Startup;
 use super::plan::{Call, Plan};
-use super::{client, ffi, log, server, shared, sql, tree, utility};
+use super::{client, ffi, log, server, shared, sql, statistics, tree, utility};
 use crate::session::is_confined;
 use crate::{config, confine, frames, scrub, session, statement};
 
@@ -17,6 +17,9 @@ struct Previous {
     authentication: libpq::ClientAuthentication_hook_type,
     analyze: post_parse_analyze_hook_type,
     planner: planner_hook_type,
+    relation_info: get_relation_info_hook_type,
+    relation_stats: get_relation_stats_hook_type,
+    index_stats: get_index_stats_hook_type,
     start: ExecutorStart_hook_type,
     run: ExecutorRun_hook_type,
     finish: ExecutorFinish_hook_type,
@@ -50,6 +53,9 @@ pub fn install() {
         authentication: replace!(libpq::ClientAuthentication_hook, authenticated),
         analyze: replace!(post_parse_analyze_hook, analyzed),
         planner: replace!(planner_hook, plan),
+        relation_info: replace!(get_relation_info_hook, relation_info),
+        relation_stats: replace!(get_relation_stats_hook, relation_stats),
+        index_stats: replace!(get_index_stats_hook, index_stats),
         start: replace!(ExecutorStart_hook, start),
         run: replace!(ExecutorRun_hook, run),
         finish: replace!(ExecutorFinish_hook, finish),
@@ -125,7 +131,11 @@ unsafe extern "C-unwind" fn plan(
             return planner(query, text, options, params);
         }
         let (marks, parallel) = guard(|| {
-            let outlook = confine::planning(tree::Query::new(&*query));
+            let outlook = confine::planning(tree::Query::new(&*query), tree::Params::new(params));
+            // A cursor over one table must stay a plain scan, for WHERE CURRENT OF.
+            if options & CURSOR_OPT_FAST_PLAN as c_int == 0 {
+                super::parents::join_parents(query);
+            }
             (super::plan::encode(&outlook.marks), outlook.parallel)
         });
         if !parallel {
@@ -134,6 +144,58 @@ unsafe extern "C-unwind" fn plan(
         let planned = planner(query, text, options, params);
         guard(|| (*planned).invalItems = list_concat((*planned).invalItems, marks));
         planned
+    }
+}
+
+unsafe extern "C-unwind" fn relation_info(
+    root: *mut PlannerInfo,
+    relation: Oid,
+    inherited: bool,
+    info: *mut RelOptInfo,
+) {
+    unsafe {
+        if let Some(previous) = previous!(relation_info) {
+            previous(root, relation, inherited, info);
+        }
+        if watching()
+            && !(*info).statlist.is_null()
+            && guard(|| confine::hides_statistics(relation))
+        {
+            (*info).statlist = std::ptr::null_mut();
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn relation_stats(
+    root: *mut PlannerInfo,
+    entry: *mut RangeTblEntry,
+    column: AttrNumber,
+    found: *mut VariableStatData,
+) -> bool {
+    unsafe {
+        if watching()
+            && (*entry).rtekind == RTEKind::RTE_RELATION
+            && guard(|| confine::hides_statistics((*entry).relid))
+        {
+            guard(|| statistics::without_values((*entry).relid, column, (*entry).inh, &mut *found));
+            return true;
+        }
+        previous!(relation_stats).is_some_and(|previous| previous(root, entry, column, found))
+    }
+}
+
+unsafe extern "C-unwind" fn index_stats(
+    root: *mut PlannerInfo,
+    index: Oid,
+    column: AttrNumber,
+    found: *mut VariableStatData,
+) -> bool {
+    unsafe {
+        if watching() && guard(|| confine::hides_statistics(IndexGetRelation(index, false))) {
+            guard(|| statistics::without_values(index, column, false, &mut *found));
+            return true;
+        }
+        previous!(index_stats).is_some_and(|previous| previous(root, index, column, found))
     }
 }
 
@@ -259,7 +321,7 @@ unsafe extern "C-unwind" fn fmgr(
         // An error at the start is followed by no other event, so a frame is pushed last.
         let starting = event == FmgrHookEventType::FHET_START;
         if watching() && !starting {
-            frames::leave();
+            guard(frames::leave);
         }
         if let Some(previous) = previous!(fmgr) {
             previous(event, function, private);
@@ -274,7 +336,7 @@ unsafe extern "C-unwind" fn emit_log(error: *mut ErrorData) {
     unsafe {
         // Only a client can have sent a token.
         if !MyProcPort.is_null() {
-            scrub::log_entry(&mut log::Entry::new(&mut *error));
+            guard(|| scrub::log_entry(&mut log::Entry::new(&mut *error)));
         }
         if let Some(previous) = previous!(log) {
             previous(error);
@@ -332,5 +394,5 @@ unsafe extern "C-unwind" fn catalog_changed(_: pg_sys::Datum, _: c_int, _: u32) 
 }
 
 unsafe extern "C-unwind" fn exiting(_: c_int, _: pg_sys::Datum) {
-    session::detach();
+    unsafe { guard(session::detach) }
 }

@@ -2,13 +2,22 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::{Cell, LazyCell};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+
+use std::time::Duration;
 
 use pgrx::pg_sys;
 
 use super::ffi;
 
-static EXPIRED: AtomicBool = AtomicBool::new(false);
+/// Why we are ending the session.
+#[derive(Clone, Copy)]
+pub enum Ending {
+    Deadline = 1,
+    Worn,
+}
+
+static ENDING: AtomicU8 = AtomicU8::new(0);
 /// The memory allowance in force, in bytes. 0 is none.
 static ALLOWANCE: AtomicU64 = AtomicU64::new(0);
 /// RLIMIT_DATA as the server was started with.
@@ -21,6 +30,7 @@ thread_local! {
     });
     /// When the session must be idle again. `i64::MAX` is never.
     static DEADLINE: Cell<Option<pg_sys::TimestampTz>> = const { Cell::new(None) };
+    static BUSY_SINCE: Cell<pg_sys::TimestampTz> = const { Cell::new(0) };
     /// What the process used before it did any work for the client.
     static BASE: LazyCell<u64> = LazyCell::new(data_size);
 }
@@ -34,6 +44,7 @@ pub fn has_deadline() -> bool {
 pub fn set_deadline(milliseconds: i32) {
     // SAFETY: it only reads the clock.
     let now = unsafe { ffi::GetCurrentTimestamp() };
+    BUSY_SINCE.set(now);
     DEADLINE.set(Some(if milliseconds == 0 {
         i64::MAX
     } else {
@@ -42,10 +53,13 @@ pub fn set_deadline(milliseconds: i32) {
     keep_deadline();
 }
 
-pub fn clear_deadline() {
-    if DEADLINE.take().is_some() {
+/// Returns how long ago the deadline was set.
+pub fn clear_deadline() -> Duration {
+    DEADLINE.take().map_or(Duration::ZERO, |_| {
         keep_deadline();
-    }
+        // SAFETY: it only reads the clock.
+        Duration::from_micros(unsafe { ffi::GetCurrentTimestamp() }.abs_diff(BUSY_SINCE.get()))
+    })
 }
 
 /// Makes the timer agree with the deadline. Postgres stops every timer when an error reaches it.
@@ -59,12 +73,32 @@ pub fn keep_deadline() {
     });
 }
 
-pub fn deadline_has_passed() -> bool {
-    EXPIRED.load(Relaxed)
+pub fn ending() -> Option<Ending> {
+    [Ending::Deadline, Ending::Worn]
+        .into_iter()
+        .find(|ending| *ending as u8 == ENDING.load(Relaxed))
 }
 
-unsafe extern "C" fn expire() {
-    EXPIRED.store(true, Relaxed);
+/// Whether the process has grown by more than `bytes`, and cannot give them back.
+pub fn keeps_more_than(bytes: u64) -> bool {
+    let is_over = || data_size().saturating_sub(BASE.with(|base| **base)) > bytes;
+    is_over() && {
+        // SAFETY: it only returns free memory to the system.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0)
+        };
+        is_over()
+    }
+}
+
+extern "C" fn expire() {
+    end_session(Ending::Deadline);
+}
+
+/// Takes effect at Postgres's next check for interrupts. A signal handler may call it.
+pub fn end_session(why: Ending) {
+    ENDING.store(why as u8, Relaxed);
     // SAFETY: this is what Postgres's own handler of SIGTERM does.
     unsafe {
         (&raw mut pg_sys::ProcDiePending).write_volatile(1);

@@ -8,6 +8,8 @@ use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
 
 use super::{bytes, c_string, ffi};
 
+const WRITER: &std::ffi::CStr = c"pg_deputy_audit";
+
 /// Fails the statement, or before login, the connection.
 pub fn raise(refusal: &Refusal, detail: String) -> ! {
     let code = PgSqlErrorCode::from(encode_sqlstate(refusal.reason.sqlstate()));
@@ -27,7 +29,7 @@ pub fn write(line: &str) {
                 ffi::errmsg_internal(c"%s".as_ptr(), line.as_ptr());
                 ffi::errhidestmt(true);
                 ffi::errhidecontext(true);
-                ffi::errfinish(c"log.rs".as_ptr(), line!() as c_int, c"pg_deputy".as_ptr());
+                ffi::errfinish(c"log.rs".as_ptr(), line!() as c_int, WRITER.as_ptr());
             }
         });
     }
@@ -68,10 +70,25 @@ impl<'a> Entry<'a> {
         Self(error)
     }
 
-    /// Whether it is an ERROR or worse, with this SQLSTATE.
-    pub fn is_error(&self, sqlstate: &str) -> bool {
+    /// ERROR or worse.
+    pub fn is_error(&self) -> bool {
         self.0.elevel >= pgrx::PgLogLevel::ERROR as c_int
-            && self.0.sqlerrcode == encode_sqlstate(sqlstate)
+    }
+
+    pub fn has_sqlstate(&self, sqlstate: &str) -> bool {
+        self.0.sqlerrcode == encode_sqlstate(sqlstate)
+    }
+
+    /// Whether it comes from [`write`].
+    pub fn is_audit_record(&self) -> bool {
+        // SAFETY: the entry owns the string, or it is static.
+        unsafe { bytes(self.0.funcname) == Some(WRITER.to_bytes()) }
+    }
+
+    pub fn replace_detail(&mut self, detail: &str) {
+        if !self.0.detail.is_null() {
+            replace_text(&mut self.0.detail, detail.as_bytes());
+        }
     }
 
     pub fn message(&self) -> String {

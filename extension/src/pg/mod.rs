@@ -15,11 +15,13 @@ pub mod guc;
 pub mod hooks;
 pub mod limits;
 pub mod log;
+mod parents;
 pub mod plan;
 pub mod row;
 pub mod server;
 pub mod shared;
 pub mod sql;
+mod statistics;
 pub mod tree;
 pub mod utility;
 

@@ -19,18 +19,22 @@ pub enum Mark {
     Function(Oid),
     /// It calls set_config, with the name in this bind value or else in a checked constant.
     SetConfig(Option<u32>),
+    /// It calls current_setting with the name in this bind value.
+    CurrentSetting(u32),
 }
 
 // Marks travel in the plan's invalItems, which is copied with it into caches. The plan cache
 // ignores an item whose cache id it does not know, and real ids are not negative.
 const FUNCTION: i32 = -0x7067_6401;
 const SET_CONFIG: i32 = -0x7067_6402;
+const CURRENT_SETTING: i32 = -0x7067_6403;
 
 pub(super) fn encode(marks: &[Mark]) -> *mut pg_sys::List {
     marks.iter().fold(std::ptr::null_mut(), |list, mark| {
         let (kind, value) = match *mark {
             Mark::Function(function) => (FUNCTION, function.to_u32()),
             Mark::SetConfig(parameter) => (SET_CONFIG, parameter.unwrap_or(0)),
+            Mark::CurrentSetting(parameter) => (CURRENT_SETTING, parameter),
         };
         // SAFETY: the item is allocated in the planner's context, and filled before it is listed.
         unsafe {
@@ -83,6 +87,7 @@ impl<'a> Plan<'a> {
                 SET_CONFIG => {
                     Some(Mark::SetConfig(Some(item.hashValue).filter(|number| *number != 0)))
                 }
+                CURRENT_SETTING => Some(Mark::CurrentSetting(item.hashValue)),
                 _ => None,
             }
         })

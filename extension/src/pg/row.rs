@@ -154,27 +154,25 @@ impl Value<'_> {
         })
     }
 
-    /// Whether it is `now()` in UTC or the session's time zone, to the column's precision.
-    pub fn is_now(self) -> bool {
-        let Some(datum) = self.datum else { return false };
+    /// If it is `now()` to the column's precision, the seconds that the session's time zone added.
+    pub fn offset_from_now(self) -> Option<i64> {
+        let value = self.datum?.value() as i64;
         unsafe {
             let mut modifier = self.modifier;
             let base = pg_sys::getBaseTypeAndTypmod(self.type_oid, &mut modifier);
             let now = pg_sys::GetCurrentTransactionStartTimestamp();
-            let step = 10_u64.pow(if modifier < 0 { 0 } else { 6 - modifier.min(6) as u32 });
-            let near = |time: i64| (datum.value() as i64).abs_diff(time) < step;
-            match base {
-                pg_sys::TIMESTAMPTZOID => near(now),
+            let local = match base {
+                pg_sys::TIMESTAMPTZOID => now,
                 pg_sys::TIMESTAMPOID => {
-                    near(now)
-                        || pgrx::direct_function_call(
-                            pg_sys::timestamptz_timestamp,
-                            &[Some(now.into())],
-                        )
-                        .is_some_and(near)
+                    pgrx::direct_function_call(pg_sys::timestamptz_timestamp, &[Some(now.into())])?
                 }
-                _ => false,
-            }
+                _ => return None,
+            };
+            let step = 10_u64.pow(if modifier < 0 { 0 } else { 6 - modifier.min(6) as u32 });
+            [now, local]
+                .into_iter()
+                .find(|time| value.abs_diff(*time) < step)
+                .map(|time| (time - now) / 1_000_000)
         }
     }
 }

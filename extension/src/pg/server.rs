@@ -57,6 +57,10 @@ pub fn subtransaction() -> u32 {
     unsafe { ffi::GetCurrentSubTransactionId() }
 }
 
+pub fn savepoint_depth() -> i32 {
+    unsafe { pg_sys::GetCurrentTransactionNestLevel() - 1 }
+}
+
 /// The transaction's id, once it has written.
 pub fn transaction_id() -> Option<u32> {
     Some(unsafe { pg_sys::GetTopTransactionIdIfAny() }.into_inner()).filter(|id| *id != 0)

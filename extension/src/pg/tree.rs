@@ -18,6 +18,7 @@ pub enum Use<'a> {
         name: Argument,
         value: Argument,
     },
+    CurrentSetting(Argument),
     /// `ON CONFLICT … DO UPDATE … WHERE`, with the columns of its conflict key.
     ConditionalUpsert {
         relation: Oid,
@@ -168,6 +169,15 @@ unsafe extern "C-unwind" fn walk(node: *mut Node, context: *mut c_void) -> bool 
                     let mut arguments = items::<Node>(call.args).map(|node| argument(node));
                     let mut next = || arguments.next().unwrap_or(Argument::Computed);
                     (*found).push(Use::SetConfig { name: next(), value: next() });
+                }
+                Some(call)
+                    if [pg_sys::F_CURRENT_SETTING_TEXT, pg_sys::F_CURRENT_SETTING_TEXT_BOOL]
+                        .contains(&call.funcid.to_u32()) =>
+                {
+                    let name = items::<Node>(call.args).next();
+                    (*found).push(Use::CurrentSetting(
+                        name.map_or(Argument::Computed, |node| argument(node)),
+                    ));
                 }
                 _ => _ = ffi::check_functions_in_node(node, function, context),
             },

@@ -8,8 +8,9 @@ use super::tree::{self, Query, Use};
 use super::{bytes, items, node_as, palloc_string, string};
 
 pub enum Utility<'a> {
-    /// BEGIN, COMMIT, ROLLBACK and savepoints.
+    /// BEGIN, COMMIT, ROLLBACK and RELEASE.
     Transaction,
+    Savepoint,
     /// `value` is `None` for RESET and DEFAULT.
     Set {
         name: String,
@@ -18,7 +19,7 @@ pub enum Utility<'a> {
     /// SET TRANSACTION and SET SESSION CHARACTERISTICS.
     SetTransaction,
     ResetAll,
-    Show,
+    Show(String),
     Declare {
         with_hold: bool,
         query: Query<'a>,
@@ -57,6 +58,7 @@ pub(super) unsafe fn read<'a>(node: *mut Node) -> Utility<'a> {
                 TRANS_STMT_PREPARE | TRANS_STMT_COMMIT_PREPARED | TRANS_STMT_ROLLBACK_PREPARED => {
                     other()
                 }
+                TRANS_STMT_SAVEPOINT => Utility::Savepoint,
                 _ => Utility::Transaction,
             },
             NodeTag::T_VariableSetStmt => {
@@ -84,7 +86,9 @@ pub(super) unsafe fn read<'a>(node: *mut Node) -> Utility<'a> {
                     _ => Utility::Set { name, value: None },
                 }
             }
-            NodeTag::T_VariableShowStmt => Utility::Show,
+            NodeTag::T_VariableShowStmt => {
+                Utility::Show(string((*node.cast::<pg_sys::VariableShowStmt>()).name))
+            }
             NodeTag::T_DeclareCursorStmt => {
                 let declare = &*node.cast::<pg_sys::DeclareCursorStmt>();
                 let with_hold = declare.options & pg_sys::CURSOR_OPT_HOLD as i32 != 0;

@@ -313,7 +313,6 @@ def test_ignored_columns_are_for_triggers_and_hidden_ones_for_the_user(store):
         challenge = json.loads(channel.report("challenge"))
     assert challenge["summary"] == "orders 1: status paid → refunded, risk 41 → 42"
     assert "risk" not in str(error)
-    assert challenge["digest"] not in str(error)
     assert redeem(store, MARK, challenge) == 1
 
 

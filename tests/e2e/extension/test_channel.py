@@ -167,7 +167,7 @@ def test_what_the_owners_code_leaves_does_not_reach_the_next_user(store, channel
         CREATE SEQUENCE tickets;
         CREATE FUNCTION careless() RETURNS void LANGUAGE plpgsql SECURITY DEFINER AS $$
         BEGIN
-            PERFORM nextval('tickets'), pg_advisory_lock(7), set_config('app.note', 'secret', false);
+            PERFORM nextval('tickets'), pg_advisory_lock(7), set_config('enable_sort', 'off', false);
             CREATE TEMP TABLE scratch AS SELECT 1;
             EXECUTE 'DECLARE kept CURSOR WITH HOLD FOR SELECT 1';
             LISTEN news;
@@ -175,8 +175,8 @@ def test_what_the_owners_code_leaves_does_not_reach_the_next_user(store, channel
         SELECT deputy.allow_function('careless()')""")
     assert wire.errors(channel.run("SELECT careless()")) == []
     assert store.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") == 0
-    left = "SELECT current_setting('app.note'), to_regclass('scratch')"
-    assert wire.rows(channel.run(left, "bob")) == [("", None)]
+    left = "SELECT current_setting('enable_sort'), to_regclass('scratch')"
+    assert wire.rows(channel.run(left, "bob")) == [("on", None)]
     assert [
         wire.errors(channel.run(sql, "bob"))[0]["C"] for sql in ["SELECT lastval()", "FETCH kept"]
     ] == [

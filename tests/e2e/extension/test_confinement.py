@@ -1,5 +1,6 @@
 """What stock Postgres lets one user of a shared role do to another."""
 
+import contextlib
 import re
 import struct
 
@@ -53,6 +54,9 @@ CLOSED = {
         "set enable_seqscan = off",
         "set deputy.statement_timeout = 0",
         "set deputy.token = 'x'",
+        "show app.jwt_secret",
+        "select current_setting('app.jwt_secret', true)",
+        "select current_setting('app' || '.jwt_secret')",
     ],
     "statement_not_allowed": [
         "do $$ begin perform set_config('app.sub','bob',true); end $$",
@@ -124,6 +128,8 @@ CLOSED = {
         "insert into closed values (2)",
         "update as_owner set amount = 0",
         "update pg_settings set setting = 'off' where name = 'row_security'",
+        "select rolconfig from pg_roles",
+        "select u from pg_user u",
         "copy events_1 to stdout",
         "copy pg_db_role_setting to stdout",
     ],
@@ -200,6 +206,15 @@ def test_set_config_takes_a_bound_name_and_checks_it_each_time(agent):
         assert agent.execute(sql, ["jit", "off"], prepare=True).fetchone() == ("off",)
     with refused("setting_not_allowed"):
         agent.execute(sql, ["role", "deputy_agent"], prepare=True)
+
+
+def test_current_setting_takes_a_bound_name_and_checks_it_each_time(store):
+    store.sql(f"ALTER DATABASE {store.name} SET app.jwt_secret = 'hunter2'")
+    sql = "select count(*) from pg_class where relname = current_setting(%s)::int::text"
+    with store.agent() as agent:
+        for name in ["app.jwt_secret", *["extra_float_digits"] * 7, "app.jwt_secret"]:
+            with refused("setting_not_allowed") if "." in name else contextlib.nullcontext():
+                agent.execute(sql, [name], prepare=True)
 
 
 def test_a_fast_path_call_is_refused(store, channel):
