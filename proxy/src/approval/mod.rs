@@ -4,6 +4,9 @@ mod callback;
 mod limits;
 mod webhook;
 
+use std::pin::pin;
+use std::sync::Arc;
+
 use pg_deputy_core::approval::Challenge;
 use pg_deputy_core::crypto;
 use pg_deputy_core::reason::Reason;
@@ -22,24 +25,41 @@ use crate::metrics::METRICS;
 use crate::proxy::Proxy;
 use crate::setup::Setup;
 
-pub struct Request<'a> {
-    pub proxy: &'a Proxy,
-    pub setup: &'a Setup,
-    pub agent: &'a Agent,
-    pub grant: &'a Grant,
-    pub user_token: &'a Secret,
-    pub application_name: &'a str,
-    pub challenge: &'a Challenge,
+pub struct Request {
+    pub proxy: Arc<Proxy>,
+    pub setup: Arc<Setup>,
+    pub agent: Arc<Agent>,
+    pub grant: Arc<Grant>,
+    pub user_token: Secret,
+    pub application_name: String,
+    pub challenge: Challenge,
 }
 
-impl Request<'_> {
+type Reply = oneshot::Sender<Result<Secret, Failure>>;
+
+impl Request {
     /// The step-up token. `notice` gets the client's NOTICE once the user has been asked.
-    /// Dropping the future cancels the request.
-    pub async fn run(&self, notice: oneshot::Sender<Failure>) -> Result<Secret, Failure> {
-        let Self { setup, agent, grant, challenge, .. } = *self;
+    ///
+    /// CIBA cannot take a request back. So one whose future is dropped goes on in its own task,
+    /// where it counts as pending and can be denied, and its token is thrown away.
+    pub async fn run(self, notice: oneshot::Sender<Failure>) -> Result<Secret, Failure> {
+        let (mut reply, result) = oneshot::channel();
+        tokio::spawn(async move {
+            let result = self.ask(notice, &mut reply).await;
+            _ = reply.send(result);
+        });
+        result.await.unwrap_or_else(|_| Err(Cause::ApprovalUnavailable.because("try again")))
+    }
+
+    async fn ask(
+        &self,
+        notice: oneshot::Sender<Failure>,
+        reply: &mut Reply,
+    ) -> Result<Secret, Failure> {
+        let Self { proxy, setup, agent, grant, challenge, .. } = self;
         let limits = &setup.config.approvals;
         let login_hint = self.login_hint()?;
-        let ticket = self.proxy.approvals.admit(grant.user, &challenge.digest, limits)?;
+        let ticket = proxy.approvals.admit(grant.user, &challenge.digest, limits)?;
         let (id, code) = (crypto::random_id(), short_code());
         let request = Backchannel {
             agent,
@@ -49,7 +69,7 @@ impl Request<'_> {
             binding_message: &self.binding_message(&code),
             expiry: limits.timeout.0,
         };
-        let mut mailbox = self.proxy.mailboxes.open();
+        let mut mailbox = proxy.mailboxes.open();
         let pending = setup.issuer.ask(&request, &mailbox).await?;
         let expires_in = pending.expires_in.as_secs();
 
@@ -60,34 +80,45 @@ impl Request<'_> {
             "scopes": challenge.scopes, "summary": challenge.summary, "digest": challenge.digest,
             "expires_in": expires_in,
         });
-        let webhook = agent.webhook.as_ref().map(|hook| hook.announce(&self.proxy.tasks, data));
-        let mut outcome = Outcome { name: "cancelled", webhook, request: self, code: &code };
+        let webhook = agent.webhook.as_ref().map(|hook| hook.announce(&proxy.tasks, data));
         _ = notice.send(self.notice(&code, expires_in));
-
-        let verdict = setup.issuer.verdict(&request, &pending, &mut mailbox).await;
-        let result;
-        (outcome.name, result) = match verdict {
-            Ok(Verdict::Approved(token)) => ("approved", Ok(token)),
-            Ok(Verdict::Denied) => {
-                ticket.denied(&challenge.digest, limits);
-                let text =
-                    "the user said no, and the transaction was rolled back: do not try it again";
-                ("denied", Err(Reason::ApprovalDenied.because(text).into()))
+        let report = |outcome| {
+            tracing::info!(
+                agent = agent.name,
+                subject = grant.subject,
+                code,
+                outcome,
+                "an approval ended"
+            );
+            METRICS.approvals.count(outcome);
+            if let Some(webhook) = webhook {
+                _ = webhook.send(outcome);
             }
-            Ok(Verdict::Expired) => {
-                let text = "the user did not answer in time, and the transaction was rolled back: \
-                    try again when the user is there";
-                ("expired", Err(Reason::ApprovalExpired.because(text).into()))
-            }
-            Err(failure) => ("failed", Err(failure)),
         };
-        result
+
+        let mut verdict = pin!(async {
+            let verdict = setup.issuer.verdict(&request, &pending, &mut mailbox).await;
+            if let Ok(Verdict::Denied) = verdict {
+                ticket.denied(&challenge.digest, limits);
+            }
+            conclude(verdict)
+        });
+        tokio::select! {
+            (outcome, result) = &mut verdict => {
+                report(outcome);
+                result
+            }
+            () = reply.closed() => {
+                report("cancelled");
+                verdict.await.1
+            }
+        }
     }
 
     /// From the exchanged token's claims, or else from those of the token that it was given for.
     fn login_hint(&self) -> Result<String, Failure> {
         let tokens =
-            [&self.grant.token, self.user_token].map(|t| UnverifiedToken::parse(t.expose()));
+            [&self.grant.token, &self.user_token].map(|t| UnverifiedToken::parse(t.expose()));
         let claim = |name: &str| tokens.iter().flatten().find_map(|t| claim_text(&t.claims, name));
         template::fill(&self.setup.issuer.config.login_hint, claim).map_err(|name| {
             Cause::ApprovalUnavailable.because(format_args!(
@@ -112,7 +143,7 @@ impl Request<'_> {
     }
 
     fn notice(&self, code: &str, expires_in: u64) -> Failure {
-        let Challenge { kind, scopes, agent_summary: summary, .. } = self.challenge;
+        let Challenge { kind, scopes, agent_summary: summary, .. } = &self.challenge;
         let text = format!(
             "waiting up to {expires_in} s for the user to approve request {code}: {summary}"
         );
@@ -123,29 +154,20 @@ impl Request<'_> {
     }
 }
 
-/// Reports how a request ended, also when it is dropped.
-struct Outcome<'a> {
-    name: &'static str,
-    webhook: Option<oneshot::Sender<&'static str>>,
-    request: &'a Request<'a>,
-    code: &'a str,
-}
-
-impl Drop for Outcome<'_> {
-    fn drop(&mut self) {
-        let Request { agent, grant, .. } = self.request;
-        let (code, outcome) = (self.code, self.name);
-        tracing::info!(
-            agent = agent.name,
-            subject = grant.subject,
-            code,
-            outcome,
-            "an approval ended"
-        );
-        METRICS.approvals.count(outcome);
-        if let Some(webhook) = self.webhook.take() {
-            _ = webhook.send(outcome);
+/// The outcome's name, and what the session gets.
+fn conclude(verdict: Result<Verdict, Failure>) -> (&'static str, Result<Secret, Failure>) {
+    match verdict {
+        Ok(Verdict::Approved(token)) => ("approved", Ok(token)),
+        Ok(Verdict::Denied) => {
+            let text = "the user said no, and the transaction was rolled back: do not try it again";
+            ("denied", Err(Reason::ApprovalDenied.because(text).into()))
         }
+        Ok(Verdict::Expired) => {
+            let text = "the user did not answer in time, and the transaction was rolled back: \
+                try again when the user is there";
+            ("expired", Err(Reason::ApprovalExpired.because(text).into()))
+        }
+        Err(failure) => ("failed", Err(failure)),
     }
 }
 

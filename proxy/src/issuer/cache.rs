@@ -1,6 +1,7 @@
 //! Exchanged tokens, kept under the hash of everything that they were asked for with.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use pg_deputy_core::crypto::{self, Hash};
@@ -67,7 +68,15 @@ impl Grants {
                 (outcome, _) => outcome.map(Arc::new),
             }
         };
-        flight.outcome.get_or_init(exchange).await.clone()
+        let outcome = flight.outcome.get_or_init(exchange).await.clone();
+        // Bad tokens must not push out good ones.
+        if outcome.is_err()
+            && let Entry::Occupied(entry) = lock(&self.0).young.entry(key)
+            && Arc::ptr_eq(entry.get(), &flight)
+        {
+            entry.remove();
+        }
+        outcome
     }
 
     /// Forgets the tokens that have expired.

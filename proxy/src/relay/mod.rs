@@ -140,7 +140,7 @@ impl Relay {
         build::call(server.output.tail(), ATTACH_STATEMENT, |out| seal(&self.client.settings, out));
         server.expect_own(Request::AttachBind, &(0..0));
         server.expect_own(Request::AttachExecute, &(0..0));
-        if self.client.status == ABORTED {
+        if self.is_aborted() {
             server.own_query(ABORT_SQL);
         }
     }
@@ -179,9 +179,13 @@ impl Relay {
         self.parameters.is_some()
     }
 
+    pub fn is_aborted(&self) -> bool {
+        self.client.status == ABORTED
+    }
+
     /// Whether the client is between transactions and has asked for nothing. Without a backend.
     pub fn is_at_rest(&self) -> bool {
-        self.input.is_empty() && self.client.status != ABORTED && !self.skipping
+        self.input.is_empty() && !self.is_aborted() && !self.skipping
     }
 
     /// Whether to read from the client: up to `ahead` bytes, and always the next message whole.

@@ -154,6 +154,9 @@ impl Relay {
         };
         let (origin, ends_group) = (head.origin.clone(), head.request.ends_group());
         let concerns_client = head.forward || !ends_group;
+        // An owner's function has deallocated a statement that we count on.
+        server.retired |= error.sqlstate() == b"26000"
+            && matches!(head.request, Request::Bind(..) | Request::Describe(Some(_)));
         let error = in_the_clients_terms(error, &head.request);
         let challenge = server.run.challenge.take().filter(|_| is_about_approval(&error));
         if let Some(challenge) = challenge {

@@ -27,17 +27,23 @@ struct Held {
     digest: String,
     kind: Kind,
     good_until: Time,
+    presented: bool,
 }
 
 impl Approvals {
-    pub fn present(&mut self) -> Vec<Approval<'_>> {
+    /// A rollback undoes the spending of an approval, but not all that a function did. So a call's
+    /// goes to one transaction, and not to the one that only ends an aborted block.
+    pub fn present(&mut self, aborted: bool) -> Vec<Approval<'_>> {
         // In a second run the database is to say that one has expired, or we would ask for ever.
         if !self.rerunning {
             self.held.retain(|held| now() < held.good_until);
         }
-        self.held
-            .iter()
-            .map(|Held { token, digest, .. }| Approval { token: token.expose(), digest })
+        for held in &mut self.held {
+            held.presented = self.rerunning || !aborted || held.kind != Kind::Call;
+        }
+        let presented = self.held.iter().filter(|held| held.presented);
+        presented
+            .map(|held| Approval { token: held.token.expose(), digest: &held.digest })
             .collect()
     }
 
@@ -46,11 +52,13 @@ impl Approvals {
         if std::mem::take(&mut self.rerunning) {
             self.keep_only_reads();
         }
+        self.held.retain(|held| !(held.presented && held.kind == Kind::Call));
     }
 
     /// The client is to run the transaction again itself.
     pub fn keep_for_retry(&mut self) -> Failure {
         self.rerunning = false;
+        self.held.iter_mut().for_each(|held| held.presented = false);
         Cause::ApprovalRetry.because(
             "the user has approved, but the transaction had to be rolled back: run it again on \
              this connection within 120 s, without what has already committed",
@@ -74,7 +82,7 @@ impl Approvals {
         let issued_at = UnverifiedToken::parse(token.expose()).and_then(|token| token.time("iat"));
         let good_until = issued_at.ok().flatten().unwrap_or_default().min(now()) + MAX_AGE;
         let (digest, kind) = (challenge.digest.clone(), challenge.kind);
-        self.held.push(Held { token, digest, kind, good_until });
+        self.held.push(Held { token, digest, kind, good_until, presented: false });
         self.rerunning = true;
     }
 
@@ -96,15 +104,14 @@ impl Session {
             return self.fail(error);
         }
         let application_name = client.relay.parameter("application_name").unwrap_or_default();
-        let application_name = String::from_utf8_lossy(application_name).into_owned();
         let request = Request {
-            proxy,
-            setup: &identity.setup,
-            agent: &identity.agent,
-            grant: &identity.grant,
-            user_token: &identity.user_token,
-            application_name: &application_name,
-            challenge,
+            proxy: proxy.clone(),
+            setup: identity.setup.clone(),
+            agent: identity.agent.clone(),
+            grant: identity.grant.clone(),
+            user_token: identity.user_token.clone(),
+            application_name: String::from_utf8_lossy(application_name).into(),
+            challenge: challenge.clone(),
         };
         let (sender, notice) = oneshot::channel();
         let read_ahead = identity.setup.config.limits.max_message.0;

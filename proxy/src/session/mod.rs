@@ -135,7 +135,8 @@ impl Session {
 
     fn begin(&mut self, mut lease: Lease) {
         METRICS.transactions.inc();
-        self.identity.attach(&mut self.client.relay, &mut lease.backend, self.approvals.present());
+        let approvals = self.approvals.present(self.client.relay.is_aborted());
+        self.identity.attach(&mut self.client.relay, &mut lease.backend, approvals);
         self.lease = Some(lease);
     }
 
@@ -167,8 +168,14 @@ impl Session {
     async fn attach_failed(&mut self, error: Failure) -> Result<(), End> {
         use Reason::{ChannelMessage, ChannelReplay, KeysUnavailable, TokenExpired, UnknownKey};
         let (reason, attempt) = (error.reason(), self.failed_attaches);
-        let bad_backend =
-            error.is_fatal() || matches!(reason, Some(ChannelMessage | ChannelReplay));
+        // It has lost its statements, its extension or its memory.
+        let is_damaged = matches!(
+            error.sqlstate(),
+            b"26000" | b"3F000" | b"42883" | [b'5', b'3' | b'8', ..] | [b'X', ..]
+        );
+        let bad_backend = error.is_fatal()
+            || is_damaged
+            || matches!(reason, Some(ChannelMessage | ChannelReplay));
         if bad_backend {
             self.lease = None;
         }

@@ -1,5 +1,7 @@
 //! The proxy's parsers and its state machine, without sockets. One binary, since linking is slow.
 
+#![allow(clippy::unwrap_used)]
+
 mod config;
 mod manual;
 mod model;

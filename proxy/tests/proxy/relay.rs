@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::model::Model;
-use crate::rig::{CAPACITY, LIMITS, Rig, script, summary};
+use crate::rig::{CAPACITY, LIMITS, Rig, direct, relayed, script};
 
 #[test]
 fn an_approved_statement_is_one_slow_statement_that_succeeded() {
@@ -99,20 +99,6 @@ fn messages(sql: &'static [&'static str]) -> impl Strategy<Value = Vec<String>> 
     ];
     let burst = prop::collection::vec(message, 1..5).prop_map(|burst| burst.join(","));
     prop::collection::vec(burst, 1..16)
-}
-
-/// What the model answers by itself, and how many writes it commits.
-fn direct(bursts: &[String]) -> (String, usize) {
-    let mut model = Model::default();
-    model.receive(&script(&format!("{}, S", bursts.join(","))));
-    (summary(&model.flushed), model.committed)
-}
-
-fn relayed(rig: &mut Rig, bursts: &[String]) -> (String, usize) {
-    let bursts = bursts.iter().map(String::as_str).chain(["S"]);
-    let replies: Vec<u8> =
-        bursts.flat_map(|burst| rig.send_bytes(&script(burst)).unwrap()).collect();
-    (summary(&replies), rig.committed())
 }
 
 fn chunk() -> impl Strategy<Value = usize> {

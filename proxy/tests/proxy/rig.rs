@@ -91,7 +91,10 @@ impl Rig {
     /// The client hangs up. Returns whether its backend could be kept.
     pub fn abandon(&mut self) -> bool {
         let server = &mut self.backends[self.leases % 2].0;
-        !self.leased || (self.relay.abandon(server) && self.send("").is_empty() && !self.leased)
+        if self.leased && self.relay.abandon(server) {
+            assert_eq!(self.send(""), "");
+        }
+        !self.leased
     }
 
     fn answer(&mut self, event: Event) {
@@ -129,6 +132,20 @@ impl Rig {
         self.approvals = 0;
         self.relay.fail(&failure);
     }
+}
+
+/// What the model answers by itself, and how many writes it commits.
+pub fn direct(bursts: &[String]) -> (String, usize) {
+    let mut model = Model::default();
+    model.receive(&script(&format!("{}, S", bursts.join(","))));
+    (summary(&model.flushed), model.committed)
+}
+
+pub fn relayed(rig: &mut Rig, bursts: &[String]) -> (String, usize) {
+    let bursts = bursts.iter().map(String::as_str).chain(["S"]);
+    let replies: Vec<u8> =
+        bursts.flat_map(|burst| rig.send_bytes(&script(burst)).unwrap()).collect();
+    (summary(&replies), rig.committed())
 }
 
 /// Messages separated by commas: `Q sql`, `P name=sql`, `B name`, `D name`, `C name`, `E`, `H`,

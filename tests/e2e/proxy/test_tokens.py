@@ -41,6 +41,15 @@ def test_the_cache_is_bounded(start_proxy, issuer):
     assert issuer.counts()["exchanges"] == 7
 
 
+def test_bad_tokens_push_no_good_one_out_of_the_cache(start_proxy, issuer):
+    proxy, token = start_proxy({"limits": {"cached_tokens": 4}}), issuer.user_token()
+    proxy.wire(token=token)
+    for n in range(6):
+        refused_login(proxy, token=f"bad{n}")
+    issuer.stop()
+    assert ask(proxy.wire(token=token)) == ALICE
+
+
 @pytest.mark.parametrize("proof", ["channel", "every-transaction"])
 @pytest.mark.parametrize(("exchange", "tokens"), [("cached", 1), ("every-transaction", 3)])
 def test_each_mode_serves_the_right_user(start_proxy, issuer, exchange, tokens, proof):
