@@ -11,7 +11,7 @@ use pg_deputy_core::secret::Secret;
 use crate::approvals::Presented;
 use crate::audit::{self, OrRefuse};
 use crate::identity::Identity;
-use crate::pg::server;
+use crate::pg::{self, server};
 use crate::{config, handover, limits, session, statement};
 
 thread_local! {
@@ -32,7 +32,7 @@ impl Holder {
 }
 
 pub fn nonce() -> String {
-    NONCE.with_borrow_mut(|nonce| nonce.get_or_insert_with(crypto::random_id).clone())
+    NONCE.with_borrow_mut(|nonce| nonce.get_or_insert_with(random_id).clone())
 }
 
 pub fn has_channel() -> bool {
@@ -74,7 +74,7 @@ pub fn open_channel(proof: &str) -> Result<Secret, Refusal> {
     let nonce = spend_nonce()?;
     require_no_identity()?;
     prove(proof, proof::CHANNEL, &nonce, None)?;
-    let secret = Secret::new(crypto::random_id());
+    let secret = Secret::new(random_id());
     CHANNEL.set(Some(Channel::new(&secret, &nonce)));
     Ok(secret)
 }
@@ -124,7 +124,7 @@ pub fn refuse_text_message() -> ! {
 
 /// Any attempt spends the nonce, so that no proof is ever looked at twice.
 fn spend_nonce() -> Result<String, Refusal> {
-    let nonce = NONCE.take().unwrap_or_else(crypto::random_id);
+    let nonce = NONCE.take().unwrap_or_else(random_id);
     require_confined()?;
     require(
         !has_channel(),
@@ -172,4 +172,9 @@ fn require_no_identity() -> Result<(), Refusal> {
 
 fn no_channel() -> Refusal {
     Reason::ChannelMessage.because("this connection has no channel: call deputy.open_channel first")
+}
+
+/// AWS-LC's generator allocates for itself, and aborts if it cannot.
+fn random_id() -> String {
+    pg::limits::unlimited(crypto::random_id)
 }

@@ -6,6 +6,7 @@ use pg_deputy_core::channel::report;
 use pg_deputy_core::reason::{Reason, Refusal};
 use pg_deputy_core::settings::{self, Settings};
 
+use crate::audit::OrRefuse;
 use crate::confine::settings::{check, names};
 use crate::pg::guc::{self, As};
 use crate::pg::{client, server};
@@ -135,7 +136,7 @@ pub fn to_direct_user() {
 /// Tells the holder of the channel the client's settings, if the agent has changed them.
 pub fn report_settings() {
     if DRIFT.get() == Drift::ByAgent && attach::has_channel() {
-        report_if_changed();
+        report_if_changed().or_refuse();
     }
 }
 
@@ -144,7 +145,8 @@ pub fn report_settings() {
 pub fn ready(idle: bool, served: bool) {
     let (drifted, has_channel) = (DRIFT.get() != Drift::None, attach::has_channel());
     if drifted && has_channel && served {
-        report_if_changed();
+        // It is too late to fail a statement. A value that is too long is lost at the next attach.
+        _ = report_if_changed();
     }
     if !idle {
         return;
@@ -185,9 +187,13 @@ pub fn discard_all() {
     report_settings();
 }
 
-fn report_if_changed() {
+fn report_if_changed() -> Result<(), Refusal> {
     let current = session_settings();
     let encoded = settings::encode(&current);
+    if encoded.len() > settings::MAX_LEN {
+        return Err(Reason::SettingNotAllowed
+            .because("a client's settings may take 16 KiB together: set a shorter value"));
+    }
     if APPLIED.with_borrow(|applied| applied.session != encoded) {
         client::report(report::SETTINGS, &encoded);
         APPLIED.with_borrow_mut(|applied| {
@@ -195,6 +201,7 @@ fn report_if_changed() {
             applied.hazardous |= current.keys().any(|name| is_hazard(name));
         });
     }
+    Ok(())
 }
 
 /// The next attach starts under this client's settings, and a timeout of 1 ms would fail it.

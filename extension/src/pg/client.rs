@@ -5,9 +5,10 @@ use std::ffi::{c_char, c_int};
 
 use pg_deputy_core::crypto;
 use pg_deputy_core::settings::Settings;
+use pgrx::pg_sys;
 use pgrx::pg_sys::panic::pgrx_extern_c_guard as guard;
-use pgrx::pg_sys::{self, libpq::be::Port};
 
+use super::ffi::Port;
 use super::{bytes, c_string, ffi, items, palloc_string, string};
 
 /// A client that has authenticated, and whose settings Postgres has not applied yet.
@@ -19,8 +20,8 @@ impl<'a> Startup<'a> {
     }
 
     pub fn role(&self) -> pg_sys::Oid {
-        // SAFETY: a backend that has authenticated has a user name.
-        unsafe { pg_sys::get_role_oid(self.0.user_name, true) }
+        // SAFETY: a backend that has authenticated has a user name. An unknown one is an error.
+        unsafe { pg_sys::get_role_oid(self.0.user_name, false) }
     }
 
     pub fn is_replication(&self) -> bool {

@@ -17,6 +17,31 @@ pub struct CommMethods {
     putmessage_noblock: *const c_void,
 }
 
+/// The start of `Port` in libpq-be.h. The one that pgrx has is wrong for PostgreSQL 17.
+#[repr(C)]
+pub struct Port {
+    sock: c_int,
+    noblock: bool,
+    proto: u32,
+    addresses: [SockAddr; 2],
+    remote_host: *mut c_char,
+    remote_hostname: *mut c_char,
+    remote_hostname_resolv: c_int,
+    remote_hostname_errcode: c_int,
+    remote_port: *mut c_char,
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    can_accept_connections: c_int,
+    #[cfg(feature = "pg18")]
+    local_host: [c_char; 64],
+    database_name: *mut c_char,
+    pub user_name: *mut c_char,
+    pub cmdline_options: *mut c_char,
+    pub guc_options: *mut List,
+}
+
+#[repr(C)]
+struct SockAddr(libc::sockaddr_storage, libc::socklen_t);
+
 /// `USER_TIMEOUT` of timeout.h.
 pub const USER_TIMEOUT: c_int = if cfg!(any(feature = "pg15", feature = "pg16")) { 12 } else { 13 };
 

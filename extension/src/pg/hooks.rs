@@ -99,7 +99,7 @@ unsafe extern "C-unwind" fn authenticated(port: *mut libpq::be::Port, status: c_
             previous(port, status);
         }
         if status == STATUS_OK as c_int {
-            guard(|| session::log_in(Startup::new(&mut *port)));
+            guard(|| session::log_in(Startup::new(&mut *port.cast())));
         }
     }
 }

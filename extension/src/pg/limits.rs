@@ -128,6 +128,15 @@ pub fn limit_memory(bytes: u64) {
     }
 }
 
+/// For code that aborts the process when an allocation fails.
+pub fn unlimited<T>(work: impl FnOnce() -> T) -> T {
+    let allowance = ALLOWANCE.load(Relaxed);
+    limit_memory(0);
+    let result = work();
+    limit_memory(allowance);
+    result
+}
+
 fn data_size() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let kilobytes = status
@@ -164,9 +173,5 @@ fn retry_unlimited(allocate: impl Fn() -> *mut u8) -> *mut u8 {
     if !block.is_null() {
         return block;
     }
-    let allowance = ALLOWANCE.load(Relaxed);
-    limit_memory(0);
-    let block = allocate();
-    limit_memory(allowance);
-    block
+    unlimited(allocate)
 }

@@ -1,6 +1,7 @@
 """Revocation, delegation, audit, and what a database goes through: dumps, standbys, neighbours."""
 
 import json
+import re
 import subprocess
 
 import psycopg
@@ -211,18 +212,21 @@ def test_a_dump_restored_into_a_new_cluster_keeps_everything(db, start_cluster):
     check_furnished(copy, approval)
 
 
-@pytest.mark.parametrize(
-    "libraries", ["pg_deputy,pg_stat_statements,pgaudit", "pgaudit,pg_stat_statements,pg_deputy"]
-)
-def test_other_roles_and_other_extensions_are_unaffected(start_cluster, libraries):
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+@pytest.mark.parametrize("logger", ["pgaudit", "auto_explain"])
+def test_other_roles_and_other_extensions_are_unaffected(cluster, start_cluster, logger, order):
+    available = "SELECT count(*) FROM pg_available_extensions WHERE name = 'pgaudit'"
+    if logger == "pgaudit" and not cluster.db("postgres").value(available):
+        pytest.skip("this build of Postgres has no pgaudit")
     settings = {
-        "shared_preload_libraries": libraries,
+        "shared_preload_libraries": ",".join(["pg_deputy", "pg_stat_statements", logger][::order]),
         "pgaudit.log": "all",
         "pgaudit.log_parameter": "on",
+        "auto_explain.log_min_duration": "0",
+        "auto_explain.log_verbose": "on",
     }
     db = load_shop(trust(start_cluster(settings=settings).database()))
-    db.sql("""CREATE EXTENSION pg_stat_statements; CREATE EXTENSION pgaudit;
-        CREATE ROLE app LOGIN; GRANT ALL ON orders TO app""")
+    db.sql("CREATE EXTENSION pg_stat_statements; CREATE ROLE app LOGIN; GRANT ALL ON orders TO app")
     with db.connect("app") as app:
         app.execute("""CREATE TEMP TABLE t AS TABLE orders; SET x.y = 1; LISTEN c; DO 'BEGIN END';
             SELECT pg_advisory_lock(1); EXPLAIN ANALYZE TABLE pg_locks""")
@@ -245,5 +249,5 @@ def test_other_roles_and_other_extensions_are_unaffected(start_cluster, librarie
     log = db.cluster.log()
     for statement in "UPDATE orders SET total", "SELECT max(id) FROM orders":
         assert statement in counted
-        assert any("AUDIT: SESSION" in line and statement in line for line in log.splitlines())
+        assert re.search(f"(AUDIT: SESSION|Query Text:).*{re.escape(statement)}", log)
     assert text[-40:] not in log + counted
