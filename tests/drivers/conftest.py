@@ -39,7 +39,7 @@ class Site:
         return lambda: self.proxy.issuer.user_token(subject)
 
     def short_token(self):
-        return self.proxy.issuer.user_token("alice", lifetime=3)
+        return self.proxy.issuer.user_token("alice", lifetime=4)
 
     def notes(self):
         return self.proxy.db.sql("SELECT owner_sub, body FROM notes ORDER BY 1, 2")

@@ -57,7 +57,7 @@ def test_batches_named_cursors_and_copy(site, connections):
 
 @pytest.mark.parametrize("autocommit", [False, True])
 def test_a_renewed_connection_outlives_its_first_token(site, autocommit):
-    first = site.proxy.issuer.user_token("alice", lifetime=4)
+    first = site.short_token()
     with closing(connect(site.url, lambda: first)) as alice:
         alice.autocommit = autocommit
         renew(alice, site.tokens("alice"))
