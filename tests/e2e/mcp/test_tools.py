@@ -6,8 +6,8 @@ import subprocess
 import httpx2
 import pytest
 
-from e2e.mcp.support import answer, refunds
-from harness import wait_until
+from e2e.mcp.support import WEBHOOK_SECRET, answer, refunds
+from harness import http, wait_until
 
 every_client = pytest.mark.parametrize(
     ("transport", "mode"), [(t, m) for t in ("http", "stdio") for m in ("auto", "legacy")]
@@ -43,21 +43,19 @@ def test_every_tool_runs(server, shop, issuer, transport, mode):
 
 @every_client
 def test_a_cancelled_call_ends_its_wait_and_commits_nothing(
-    start_proxy, start_mcp, shop, issuer, transport, mode
+    start_proxy, start_mcp, shop, issuer, stack, transport, mode
 ):
-    proxy = start_proxy({"approvals": {"max_pending": 1}})
+    receiver = stack.enter_context(http.Receiver())
+    webhook = {"url": receiver.url, "secret": WEBHOOK_SECRET}
+    proxy = start_proxy({"agents": {"support-bot": {"webhook": webhook}}})
     with start_mcp(proxy).client(transport, mode=mode) as tools:
         refund = tools.begin("refund_order", order_id=1)
         tools.wait_for_progress()
         refund.cancel()
+        assert {receiver.next()[1]["data"].get("outcome") for _ in range(2)} == {None, "cancelled"}
 
-        def asks_again():
-            second = tools.begin("refund_order", order_id=2)
-            wait_until(lambda: second.done() or len(issuer.pending()) == 2)
-            return not second.done() and second
-
-        # The user's one place for a pending request is free only once the first wait has ended.
-        second = wait_until(asks_again)
+        second = tools.begin("refund_order", order_id=2)
+        issuer.wait_pending(2)
         issuer.answer_all("approve")
         assert "error" not in answer(second)
         assert refunds(shop) == [("alice", 2, "120.00")]
