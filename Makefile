@@ -14,7 +14,7 @@ VECTORS = $(abspath $(wildcard $(JOSE_VECTORS)))
 
 .NOTPARALLEL:
 .PHONY: help build extension programs demo install package test lint test-unit test-pg \
-	test-regress test-e2e test-upgrade interop soak bench
+	test-regress test-e2e test-upgrade interop soak fuzz bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.* ## /\1\t/p' Makefile | expand -t 14
@@ -61,6 +61,9 @@ test-upgrade: extension setup-python ## pg_upgrade from PG_CONFIG's version to N
 
 soak: build setup-python ## Reads, writes and approvals under faults, for SOAK_SECONDS from SOAK_SEED
 	SOAK_SECONDS=$(or $(SOAK_SECONDS),600) SOAK_SEED=$(or $(SOAK_SEED),random) scripts/pytest -s tests/soak
+
+fuzz: setup-build ## Fuzz the parsers and the relay, for FUZZ_SECONDS
+	fuzz/run $(FUZZ_SECONDS)
 
 interop: build setup-interop ## The whole flow against issuerd and oidc-provider
 	scripts/pytest tests/interop -m ''
