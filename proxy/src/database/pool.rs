@@ -103,6 +103,10 @@ impl Pool {
 
     pub fn configure(self: &Arc<Self>, settings: Arc<PoolSettings>) {
         let mut state = lock(&self.state);
+        if settings.size < state.settings.size {
+            let room = settings.size.saturating_sub(state.queue.held());
+            state.idle.truncate(room);
+        }
         state.queue.resize(settings.size, settings.per_user);
         state.settings = settings;
         self.serve(&mut state);
@@ -115,15 +119,14 @@ impl Pool {
         state.idle.clear();
     }
 
-    /// Closes the idle backends that are dead, old, unused or too many.
+    /// Closes the idle backends that are dead, old or unused.
     pub fn sweep(&self) {
-        let State { settings, idle, queue, .. } = &mut *lock(&self.state);
+        let State { settings, idle, .. } = &mut *lock(&self.state);
         idle.retain_mut(|backend| {
             backend.idle_since.elapsed() < settings.idle_timeout
                 && backend.opened_at.elapsed() < settings.max_lifetime
                 && backend.is_alive()
         });
-        idle.truncate(settings.size.saturating_sub(queue.held()));
     }
 
     /// How many backends are busy and idle, and how many clients wait.
@@ -199,7 +202,8 @@ impl Slot {
         let mut state = lock(&pool.state);
         let lifetime = state.settings.max_lifetime;
         let is_young = |backend: &Backend| backend.idle_since - backend.opened_at < lifetime;
-        let kept = backend.filter(|backend| !state.closed && is_young(backend));
+        let has_room = !state.closed && state.queue.held() <= state.settings.size;
+        let kept = backend.filter(|backend| has_room && is_young(backend));
         state.idle.extend(kept);
         state.queue.give_back(self.user);
         pool.serve(&mut state);

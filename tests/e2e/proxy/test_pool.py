@@ -1,6 +1,7 @@
 import contextlib
 import struct
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from e2e.proxy.helpers import (
     metric,
     refusal,
     refused_login,
+    reload,
     run,
     wait_until_running,
 )
@@ -103,6 +105,30 @@ def test_old_backends_are_closed(start_proxy, shop, limit):
     assert ask(client) == ALICE
 
 
+def test_a_busy_pool_keeps_its_backends(start_proxy):
+    proxy = start_proxy(pool(4))
+    clients = [proxy.wire(f"user{n}") for n in range(12)]
+    several_sweeps = time.monotonic() + 4
+    while time.monotonic() < several_sweeps:
+        for client in clients:
+            client.send(wire.query("SELECT 1") * 50)
+        for client in clients * 50:
+            assert wire.tags(client.until_ready()) == "TDCZ"
+    assert metric(proxy, "backends_opened_total") <= 4
+
+
+def test_a_reload_can_shrink_the_pool(start_proxy, shop):
+    proxy = start_proxy(pool(4))
+    clients = [proxy.wire(f"user{n}") for n in range(4)]
+    for client in clients:
+        ask(client, "BEGIN")
+    ask(clients[0], "COMMIT")
+    reload(proxy, pool(1))
+    for client in clients[1:]:
+        ask(client, "COMMIT")
+    wait_until(lambda: len(backends(shop)) == 1, what="three backends to close")
+
+
 def test_a_client_that_vanishes_leaves_nothing_running(start_proxy, shop):
     proxy = start_proxy(pool(1))
     bob, between, running = proxy.wire("bob"), proxy.wire(), proxy.wire()
@@ -167,6 +193,9 @@ def test_a_large_result_streams_to_a_slow_reader(start_proxy, shop):
     )
     blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'ClientWrite'"
     wait_until(lambda: shop.value(blocked), what="back-pressure")
+    other = proxy.wire("bob")
+    for _ in range(300):
+        assert ask(other) == BOB
     assert megabytes(proxy, "RssAnon") - before < 10
     replies = client.until_ready()
     assert wire.tags(replies) == "TDCH" + "d" * 50 + "cCZ"

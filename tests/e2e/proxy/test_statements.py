@@ -46,7 +46,7 @@ def test_a_client_cannot_reach_what_another_left_on_the_backend(proxy):
     for name in ["", "private", "pg_deputy_attach", *(f"pg_deputy_{n}" for n in range(5))]:
         assert refusal(use(bob, name))[1] == "26000"
         assert wire.tags(run(bob, wire.close("S", name))) == "3Z"
-    prepare(bob, "", "SELECT 1")
+    prepare(bob, "", "SELECT 'of the same shape'")
     assert wire.rows(use(alice, "")) == [("another secret",)]
     assert wire.rows(use(alice, "private")) == [("a secret",)]
 
@@ -91,13 +91,20 @@ def test_literals_are_read_under_each_clients_own_settings(proxy):
     assert [wire.rows(use(client, "s")) for client in (us, eu)] == [[("1",)], [("2",)]]
 
 
-@pytest.mark.parametrize("local", ["", "LOCAL"])
-def test_a_setting_changed_in_mid_pipeline_does_not_poison_a_shared_statement(proxy, local):
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "SET client_encoding = LATIN1",
+        "BEGIN; SET LOCAL client_encoding = LATIN1",
+        "BEGIN; SET client_encoding = LATIN1; SAVEPOINT p; SET client_encoding = UTF8; ROLLBACK TO p",
+        "BEGIN; SET client_encoding = LATIN1; SET LOCAL client_encoding = UTF8; COMMIT",
+    ],
+)
+def test_a_setting_changed_in_mid_pipeline_does_not_poison_a_shared_statement(proxy, steps):
     alice, bob, sql = proxy.wire(), proxy.wire("bob"), "SELECT length('é')"
     prepare(alice, "s", sql)
-    latin1 = [parse(f"SET {local} client_encoding = LATIN1"), bind(), execute()]
-    ask(bob, "BEGIN")
-    run(bob, *latin1, parse(sql, "s"))
+    pipeline = [parse(step) + bind() + execute() for step in steps.split(";")]
+    assert wire.errors(run(bob, *pipeline, parse(sql, "s"))) == []
     ask(bob, "COMMIT")
     assert wire.rows(use(alice, "s")) == [("1",)]
 
