@@ -111,7 +111,7 @@ def test_on_a_terminal_it_asks_and_serves_until_ctrl_c(environment, browser):
         page.get_by_role("button", name="Sign in as bob").click()
         page.get_by_label("Message").fill("refund order 3")
         page.keyboard.press("Enter")
-        page.get_by_role("button", name="Approve").click()
+        page.get_by_role("button", name="Approve", exact=True).click()
         expect(page.get_by_text("I have refunded €15.50")).to_be_visible(timeout=60_000)
     finally:
         if terminal.process.poll() is None:
