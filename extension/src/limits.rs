@@ -125,6 +125,8 @@ pub fn start() {
     }
     // LLVM heeds neither the deadline nor a failed allocation.
     guc::set("jit_above_cost", Some(b"-1"), As::Forced);
+    // It copies a scan's conditions, and the copies would lose the order that we gave them.
+    guc::set("enable_partitionwise_join", Some(b"off"), As::Forced);
     for (name, value) in held_back {
         guc::set(&name, Some(&value), As::Startup);
     }

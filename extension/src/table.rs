@@ -5,6 +5,7 @@ use pg_deputy_core::summary::Operation;
 use serde::Deserialize;
 
 use crate::pg::Oid;
+use crate::pg::scans::ParentKey;
 
 #[derive(Deserialize)]
 pub struct Table {
@@ -39,6 +40,8 @@ pub struct ForeignKey {
     pub name: String,
     pub columns: Vec<String>,
     pub referenced_columns: Vec<String>,
+    /// For each column, its number here and in the target, and its operator.
+    numbers: Vec<(i16, i16, Oid)>,
     pub target: Oid,
     pub target_name: String,
     pub to_parent: bool,
@@ -72,6 +75,11 @@ impl Table {
 
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
+    }
+
+    pub fn parent_key(&self) -> Option<ParentKey> {
+        let key = self.foreign_keys.iter().find(|key| key.to_parent)?;
+        Some(ParentKey { parent: key.target, columns: key.numbers.clone() })
     }
 
     pub fn check_intact(&self) -> Result<(), Refusal> {

@@ -162,6 +162,9 @@ BEGIN
                 'name', c.conname,
                 'columns', deputy.column_names(c.conrelid, c.conkey),
                 'referenced_columns', deputy.column_names(c.confrelid, c.confkey),
+                'numbers', ARRAY(
+                    SELECT jsonb_build_array(here, there, operator::bigint)
+                    FROM unnest(c.conkey, c.confkey, c.conpfeqop) k (here, there, operator)),
                 'target', coalesce(t.relation, c.confrelid)::oid::bigint,
                 'target_name', deputy.label(c.confrelid),
                 'to_parent', rule.parent IS NOT DISTINCT FROM c.confrelid::regclass

@@ -98,7 +98,6 @@ unsafe extern "C-unwind" {
     pub fn InNoForceRLSOperation() -> bool;
     pub fn GetCurrentSubTransactionId() -> SubTransactionId;
     pub fn heap_freetuple(tuple: HeapTuple);
-    pub fn has_subclass(relation: Oid) -> bool;
     pub fn ResetSequenceCaches();
     pub fn Async_UnlistenAll();
     pub fn datumIsEqual(a: Datum, b: Datum, by_value: bool, length: c_int) -> bool;

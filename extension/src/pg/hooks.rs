@@ -9,7 +9,7 @@ use pgrx::pg_sys::{self, libpq, *};
 
 use super::client::Startup;
 use super::plan::{Call, Plan};
-use super::{client, ffi, log, server, shared, sql, statistics, tree, utility};
+use super::{client, ffi, log, scans, server, shared, sql, statistics, tree, utility};
 use crate::session::is_confined;
 use crate::{config, confine, frames, scrub, session, statement};
 
@@ -20,6 +20,7 @@ struct Previous {
     relation_info: get_relation_info_hook_type,
     relation_stats: get_relation_stats_hook_type,
     index_stats: get_index_stats_hook_type,
+    paths: set_rel_pathlist_hook_type,
     start: ExecutorStart_hook_type,
     run: ExecutorRun_hook_type,
     finish: ExecutorFinish_hook_type,
@@ -56,6 +57,7 @@ pub fn install() {
         relation_info: replace!(get_relation_info_hook, relation_info),
         relation_stats: replace!(get_relation_stats_hook, relation_stats),
         index_stats: replace!(get_index_stats_hook, index_stats),
+        paths: replace!(set_rel_pathlist_hook, paths),
         start: replace!(ExecutorStart_hook, start),
         run: replace!(ExecutorRun_hook, run),
         finish: replace!(ExecutorFinish_hook, finish),
@@ -196,6 +198,30 @@ unsafe extern "C-unwind" fn index_stats(
             return true;
         }
         previous!(index_stats).is_some_and(|previous| previous(root, index, column, found))
+    }
+}
+
+unsafe extern "C-unwind" fn paths(
+    root: *mut PlannerInfo,
+    relation: *mut RelOptInfo,
+    index: Index,
+    entry: *mut RangeTblEntry,
+) {
+    unsafe {
+        if let Some(previous) = previous!(paths) {
+            previous(root, relation, index, entry);
+        }
+        if watching()
+            && (*root).qual_security_level > 0
+            && (*entry).rtekind == RTEKind::RTE_RELATION
+        {
+            guard(|| {
+                scans::trust_parents_key(&*root, &*relation, &*entry, || {
+                    config::table((*entry).relid)?.parent_key()
+                });
+                scans::put_policies_first(&*root, &*relation);
+            });
+        }
     }
 }
 

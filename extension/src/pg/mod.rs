@@ -18,6 +18,7 @@ pub mod log;
 mod parents;
 pub mod plan;
 pub mod row;
+pub mod scans;
 pub mod server;
 pub mod shared;
 pub mod sql;

@@ -37,9 +37,11 @@ def plan(db, sql):
             False,
         ),
         ("SELECT sum(n) FROM orders o, lines l WHERE l.order_id = o.id AND l.n = 1", False),
-        ("SELECT sum(n) FROM lines WHERE note::int = 7", True),
-        ("SELECT sum(n) FROM (SELECT n FROM lines) l", True),
-        ("SELECT sum(n) FROM parts", True),
+        ("SELECT sum(n) FROM lines WHERE note::int = 7", False),
+        ("SELECT sum(n) FROM (SELECT n FROM lines) l", False),
+        ("SELECT sum(n) FROM parts", False),
+        ("SELECT sum(n) FROM orders o LEFT JOIN lines l ON l.order_id = o.id", False),
+        ("SELECT sum(n) * 2 + 2 FROM orders o JOIN lines l ON l.id = o.id", True),
     ],
 )
 def test_a_scan_starts_from_the_users_parents(lines, sql, probes_each_row):
@@ -52,6 +54,10 @@ def test_a_scan_starts_from_the_users_parents(lines, sql, probes_each_row):
     "sql",
     [
         "SELECT count(*) FROM lines l JOIN orders o ON o.id = l.n",
+        "SELECT count(*) * 2 + 2 FROM lines l JOIN orders o ON o.id = l.id",
+        "SELECT count(*) FROM orders o JOIN lines l ON l.order_id IN (o.id, o.id + 5)",
+        "SELECT count(*) + 2 FROM orders o JOIN lines l ON l.order_id = o.id + 1",
+        "SELECT count(*) FROM orders o, generate_series(1, 9) g JOIN lines l ON l.order_id = g WHERE o.id = 1",
         "SELECT count(*) FROM lines l JOIN orders o ON o.id = l.order_id OR o.id = 1 WHERE o.id = 1",
         "SELECT count(*) FROM lines l JOIN orders o ON o.id <= l.order_id AND o.id = 1",
         "SELECT count(*) FROM lines l LEFT JOIN orders o ON o.id = l.order_id",
@@ -83,8 +89,7 @@ def test_only_the_policys_own_join_stands_in_for_it(lines, sql):
         "UPDATE lines SET n = n WHERE note::int = 7",
     ],
 )
-def test_the_policy_comes_before_whatever_could_print_a_row(lines, sql):
-    assert "SubPlan" in plan(lines, sql)
+def test_nothing_that_could_print_a_row_runs_on_anothers(lines, sql):
     assert run(lines, sql)
 
 
