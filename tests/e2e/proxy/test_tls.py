@@ -11,6 +11,7 @@ import pytest
 from e2e.proxy.helpers import (
     ALICE,
     ENDLESS,
+    address,
     agent,
     ask,
     refusal,
@@ -18,7 +19,7 @@ from e2e.proxy.helpers import (
     reload,
     wait_until_running,
 )
-from harness import wire
+from harness import http, wire
 from harness.tls import Authority
 
 SSL_REQUEST = struct.pack("!ii", 8, 80877103)
@@ -170,3 +171,11 @@ def test_an_issuer_under_a_private_ca_needs_ca_file(start_proxy, ca):
         for keys, logged in [({}, "UnknownIssuer"), ({"ca_file": ca.ca_file}, "answered 418")]:
             proxy = start_proxy({"issuer": {"url": url, **keys}})
             assert refused_login(proxy)[0] == "08006" and logged in proxy.log()
+
+
+def test_callbacks_are_served_over_tls_and_need_their_token(start_proxy, ca):
+    proxy = start_proxy(tls(ca) | {"callback": {"listen": "127.0.0.1:0", "tls": True}})
+    url, body = f"https://{address(proxy, 'callback')}/ciba", {"auth_req_id": "x"}
+    for headers in [{}, {"Authorization": "Bearer guess"}]:
+        response = http.request("POST", url, json=body, headers=headers, tls=ca.client_context())
+        assert response.status == 401
