@@ -15,8 +15,25 @@ pub fn raise(refusal: &Refusal, detail: String) -> ! {
     let code = PgSqlErrorCode::from(encode_sqlstate(refusal.reason.sqlstate()));
     // A NUL, which a token's claim can hold, would cut the message short.
     let message = refusal.to_string().replace('\0', "\u{fffd}");
-    ErrorReport::new(code, message, "pg_deputy").set_detail(detail).report(PgLogLevel::ERROR);
+    ErrorReport::new(code, sendable(message), "pg_deputy")
+        .set_detail(sendable(detail))
+        .report(PgLogLevel::ERROR);
     unreachable!("an ERROR does not return")
+}
+
+/// One character that the client's encoding lacks would turn the error into another. JSON's
+/// escapes serve in a message too.
+fn sendable(text: String) -> String {
+    use pg_sys::pg_enc::{PG_SQL_ASCII, PG_UTF8};
+    // SAFETY: it reads a global.
+    if [PG_UTF8, PG_SQL_ASCII].contains(&(unsafe { pg_sys::pg_get_client_encoding() } as _)) {
+        return text;
+    }
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(ascii @ ..0x80) => char::from(ascii).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    text.encode_utf16().map(escape).collect()
 }
 
 /// Writes one line that the client never gets, with no statement or context after it.

@@ -30,7 +30,7 @@ def test_the_tutorial_works(start_cluster, issuer, tmp_path):
         subprocess.run(argv, cwd=tmp_path, env=os.environ | secrets, check=True)
 
     issuer.behave(auto_answer="approve", interval=0)
-    path = f"{cluster.bin('psql').parent}:{os.environ['PATH']}"
+    path = f"{os.path.dirname(cluster.bin('psql'))}:{os.environ['PATH']}"
     env = secrets | {"TOKEN": issuer.user_token("alice"), "PATH": path}
     steps = re.findall(r"^\| `(.*)` \| `(.*)` \|$", page, re.M)
     assert len(steps) == 6
