@@ -43,11 +43,11 @@ def test_nothing_is_leaked_lost_or_unapproved(start_cluster, start_proxy, issuer
             endure(work, 0.45, lambda: [faults.kill_proxy, *faults.all_but_the_proxy()])
             before = usage(proxy.pid)
             endure(work, 0.45, faults.all_but_the_proxy)
+            print(dict(work.counts), dict(Counter(work.outcomes.values())))
+            check_the_books(work, db)
             check_that_the_proxy_stays_flat(proxy, before)
             check_that_backends_stay_flat(work, db)
 
-    print(dict(work.counts), dict(Counter(work.outcomes.values())))
-    check_the_books(work, db)
     assert "panicked" not in proxy.log()
     assert set(re.findall(r"terminated by signal (\d+)", db.cluster.log())) == {"9"}
 
@@ -93,6 +93,7 @@ def check_that_backends_stay_flat(work, db):
         work.wait_for_progress(each=100)
         while time.monotonic() < end:
             work.wait_for_progress()
+        assert before.keys() <= set(backends(db)), "a healthy backend was closed"
         after = {pid: usage(pid) for pid in before}
     print(f"each backend's KB and open files: {before}, then {after}")
     for pid, (memory, files) in before.items():
