@@ -36,6 +36,7 @@ causes! {
     ExchangeRefused => "28000" "exchange_refused",
     ExchangeInvalid => "28000" "exchange_invalid",
     SubjectChanged => "28000" "subject_changed",
+    TooManyRenewals => "28000" "too_many_renewals",
     AgentChanged => "28000" "agent_changed",
     UnknownDatabase => "3D000" "unknown_database",
     TokenMisplaced => "42601" "token_misplaced",

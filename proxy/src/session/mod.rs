@@ -23,6 +23,7 @@ use self::client::{Client, End, Wakeup};
 use self::identity::Identity;
 pub use self::registry::Registry;
 pub use self::throttle::FailedLogins;
+use self::throttle::Renewals;
 use crate::database::Lease;
 use crate::failure::Failure;
 use crate::metrics::METRICS;
@@ -50,6 +51,7 @@ struct Session {
     identity: Identity,
     lease: Option<Lease>,
     approvals: Approvals,
+    renewals: Renewals,
     /// For the transaction at hand.
     failed_attaches: usize,
     /// Whether the database has accepted the login.
@@ -66,6 +68,7 @@ impl Session {
             identity,
             lease: None,
             approvals,
+            renewals: Renewals::default(),
             failed_attaches: 0,
             greeted: false,
         }
@@ -82,7 +85,10 @@ impl Session {
             }
             Wakeup::Relay(Event::Idle) => self.transaction_ended(),
             Wakeup::Relay(Event::Renew(token)) => {
-                let outcome = Box::pin(self.identity.renew(&self.proxy, token)).await;
+                let outcome = match self.renewals.admit() {
+                    Ok(()) => Box::pin(self.identity.renew(&self.proxy, token)).await,
+                    refused => refused,
+                };
                 self.client.relay.renewed(outcome);
             }
             Wakeup::Relay(Event::Interrupted(why)) => Box::pin(self.interrupted(why)).await?,

@@ -1,4 +1,4 @@
-//! The limit on guessing an agent's secret.
+//! The limits on guessing an agent's secret, and on SQL that has us call the issuer.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -10,6 +10,7 @@ use crate::lock;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const MAX_SOURCES: usize = 100_000;
+const MAX_RENEWALS: u8 = 20;
 
 /// Counts by address and agent, so that one agent's bad config locks out no other.
 #[derive(Default)]
@@ -45,6 +46,24 @@ impl FailedLogins {
 
     pub fn sweep(&self) {
         lock(&self.0).retain(|_, (since, _)| since.elapsed() < WINDOW);
+    }
+}
+
+/// One connection's uses of `SET deputy.token`.
+#[derive(Default)]
+pub struct Renewals(Option<(Instant, u8)>);
+
+impl Renewals {
+    pub fn admit(&mut self) -> Result<(), Failure> {
+        let recent = self.0.filter(|(since, _)| since.elapsed() < WINDOW);
+        let (since, count) = recent.unwrap_or_else(|| (Instant::now(), 0));
+        if count >= MAX_RENEWALS {
+            return Err(Cause::TooManyRenewals.because(
+                "the token was renewed too often: renew it only when it is about to expire",
+            ));
+        }
+        self.0 = Some((since, count + 1));
+        Ok(())
     }
 }
 

@@ -143,6 +143,13 @@ def test_renewal_cannot_change_the_user(proxy, issuer):
         assert ask(client) == ALICE
 
 
+def test_sql_cannot_make_the_proxy_hammer_the_issuer(proxy, issuer):
+    client = proxy.wire()
+    reasons = [refusal(client.query(f"SET deputy.token = 'x{n}'"))[2] for n in range(22)]
+    assert reasons == ["exchange_refused"] * 20 + ["too_many_renewals"] * 2
+    assert ask(client) == ALICE
+
+
 @pytest.mark.parametrize("fault", ["unavailable", "malformed", "oversized", "hang", "stopped"])
 def test_without_the_issuer_new_logins_fail_and_live_tokens_go_on(start_proxy, issuer, fault):
     proxy, token = start_proxy({"issuer": {"timeout": "2s"}}), issuer.user_token()
