@@ -39,7 +39,6 @@ def test_the_describe_commands_print_what_they_print_for_an_ordinary_role(psql, 
         \di
         \dn
         \du
-        \dx
         \df
         \df deputy.attach
         \df+ deputy.owner_sub

@@ -27,9 +27,8 @@ def test_an_indirect_change_commits_only_when_approved(client, customer, way):
     assert (customer.refunds(), len(customer.approvals())) == (["1.00"], 1)
 
 
-def test_a_deferred_trigger_that_is_fired_early_needs_approval(plain, customer, issuer):
-    issuer.behave(auto_answer="deny")
-    with refused("42501"), plain.transaction():
+def test_a_deferred_trigger_cannot_be_fired_early(plain, customer):
+    with refused("42501", "statement_not_allowed"), plain.transaction():
         plain.execute(INDIRECT["deferred-trigger"], customer.order)
         plain.execute("SET CONSTRAINTS ALL IMMEDIATE")
     assert customer.refunds() == []

@@ -45,6 +45,9 @@ class Twins:
                 history.append(
                     f"{str([m[:1] + m[5:] for m in step])[:3000]} -> {tags_of(expected)}"
                 )
+                if any(reply[0] == b"E" and reply[1][1] == "XX000" for reply in expected):
+                    # Postgres 18 loses track of a pipeline that has a Query just before its Sync.
+                    return tags
                 assert agree(expected, actual), explain(history, expected, actual)
                 tags += tags_of(expected)
                 if peers[1].is_idle:
