@@ -26,7 +26,10 @@ pub unsafe fn put_policies_first(planner: &PlannerInfo, relation: &RelOptInfo) {
             let condition = &mut *cell.ptr_value.cast::<RestrictInfo>();
             if condition.security_level < planner.qual_security_level {
                 // Conditions are sorted by their level and then by this cached cost.
-                let rank = f64::from(planner.qual_security_level - condition.security_level);
+                let rank = match has_our_shape(condition.clause.cast()) {
+                    true => 1000.0,
+                    false => f64::from(planner.qual_security_level - condition.security_level),
+                };
                 condition.eval_cost = pg_sys::QualCost { startup: 0.0, per_tuple: -1e-9 * rank };
                 condition.security_level = 0;
             }
@@ -37,6 +40,32 @@ pub unsafe fn put_policies_first(planner: &PlannerInfo, relation: &RelOptInfo) {
                 *bitmap = without_intersections(bitmap.cast()).cast();
             }
         }
+    }
+}
+
+/// Whether a condition is a parent's probe, or compares a bare column with a constant. An agent's
+/// expression that it has made equal to the owner gets a policy's level too, but not this shape.
+unsafe fn has_our_shape(condition: *const Node) -> bool {
+    unsafe {
+        is_probe(condition)
+            || node_as::<pg_sys::OpExpr>(condition, NodeTag::T_OpExpr).is_some_and(|comparison| {
+                items::<Node>(comparison.args).all(|side| {
+                    column(side).is_some()
+                        || !pg_sys::contain_var_clause(std::ptr::from_ref(side).cast_mut())
+                })
+            })
+    }
+}
+
+unsafe fn is_probe(condition: *const Node) -> bool {
+    unsafe { matches!((*condition).type_, NodeTag::T_SubPlan | NodeTag::T_AlternativeSubPlan) }
+}
+
+unsafe fn column<'a>(node: *const Node) -> Option<&'a pg_sys::Var> {
+    unsafe {
+        let node = node_as::<pg_sys::RelabelType>(node, NodeTag::T_RelabelType)
+            .map_or(node, |cast| cast.arg.cast());
+        node_as(node, NodeTag::T_Var)
     }
 }
 
@@ -90,9 +119,7 @@ pub unsafe fn trust_parents_key(
                 .iter()
                 .map(|cell| cell.ptr_value.cast::<RestrictInfo>())
             {
-                if (*condition).security_level == 0
-                    && pg_sys::contain_subplans((*condition).clause.cast())
-                {
+                if (*condition).security_level == 0 && is_probe((*condition).clause.cast()) {
                     let saved = (*condition).eval_cost.per_tuple * path.path.rows;
                     path.path.total_cost = (path.path.total_cost - saved).max(path.indextotalcost);
                 } else {
@@ -140,9 +167,7 @@ unsafe fn comparison(node: *const Node) -> Option<(Oid, [(i32, i16); 2])> {
     unsafe {
         let comparison = node_as::<pg_sys::OpExpr>(node, NodeTag::T_OpExpr)?;
         let mut columns = items::<Node>(comparison.args).map(|side| {
-            let side = node_as::<pg_sys::RelabelType>(side, NodeTag::T_RelabelType)
-                .map_or(std::ptr::from_ref(side), |cast| cast.arg.cast());
-            let column = node_as::<pg_sys::Var>(side, NodeTag::T_Var)?;
+            let column = column(side)?;
             (column.varlevelsup == 0 && column.varcollid == comparison.inputcollid)
                 .then_some((column.varno, column.varattno))
         });

@@ -41,7 +41,7 @@ def test_a_revocation_reaches_the_next_statement_and_holds_until_undone(store, i
         begin = f"BEGIN ISOLATION LEVEL {isolation}; DECLARE c CURSOR FOR TABLE orders; {COUNT}; SAVEPOINT s"
         assert wire.rows(channel.run(begin, message=channel.seal(text))) == [("2",)]
         store.sql(f"SELECT deputy.revoke({what})")
-        for sql in COUNT, "ROLLBACK TO s; FETCH c":
+        for sql in "FETCH c", f"ROLLBACK TO s; {COUNT}":
             assert reason(channel.query(sql)) == "token_revoked"
         channel.query("ROLLBACK")
         assert reason(channel.run(COUNT, message=channel.seal(text))) == "token_revoked"
