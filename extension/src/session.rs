@@ -122,6 +122,9 @@ pub fn transaction_ended(committed: bool) {
 
 /// The backend is about to send ReadyForQuery.
 pub fn ready(idle: bool) {
+    if idle {
+        server::finish_transaction();
+    }
     // The identity goes first: whatever fails below, the next client must not find it.
     let served = identity().is_some();
     if idle {

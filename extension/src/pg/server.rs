@@ -83,6 +83,18 @@ pub fn require_own_transaction(statement: &std::ffi::CStr) {
     }
 }
 
+/// After Execute, Query and Sync, PostgreSQL 18 reports idle with the implicit transaction still
+/// open. Its writes would be lost, and its locks outlive the deadline.
+pub fn finish_transaction() {
+    unsafe {
+        if ffi::IsTransactionState() {
+            let outer = pg_sys::CurrentMemoryContext;
+            pg_sys::CommitTransactionCommand();
+            pg_sys::MemoryContextSwitchTo(outer);
+        }
+    }
+}
+
 /// Learns of what other sessions have committed, which an open transaction otherwise may not.
 pub fn catch_up() {
     unsafe { pg_sys::AcceptInvalidationMessages() }

@@ -33,6 +33,19 @@ def test_the_identity_lasts_until_the_backend_is_idle(channel):
     ]
 
 
+def test_a_backend_that_reports_idle_has_committed(store, channel):
+    store.sql(
+        "CREATE TABLE t (owner_sub text); SELECT deputy.protect('t', insert => 'orders:read')"
+    )
+    channel.attach(channel.seal(token()))
+    insert = wire.parse("INSERT INTO t DEFAULT VALUES") + wire.bind() + wire.execute()
+    channel.send(insert, wire.query("SELECT 1"), wire.SYNC)
+    replies = channel.until_ready() + channel.until_ready()
+    assert (wire.errors(replies), replies[-1].status) == ([], "I")
+    assert store.sql("TABLE t") == [("alice",)]
+    assert wire.rows(channel.run(ORDERS, "bob")) == BOBS
+
+
 def test_the_attach_leaves_the_isolation_level_and_the_unnamed_statement_alone(channel):
     sql = "BEGIN ISOLATION LEVEL SERIALIZABLE; SHOW transaction_isolation; COMMIT"
     assert wire.rows(channel.run(sql)) == [("serializable",)]
