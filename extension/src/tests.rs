@@ -1,7 +1,6 @@
 //! Tests of the layer over Postgres, run inside a backend.
 
 #[pgrx::pg_schema]
-#[expect(clippy::module_inception, reason = "pgrx looks for its tests in the schema tests")]
 mod tests {
     use pg_deputy_core::summary::{Operation, Value};
     use pgrx::prelude::*;

@@ -271,9 +271,11 @@ def test_an_extensions_functions_and_operators_open_in_one_call(notes):
     # SQL that an extension's function runs for the agent is still the agent's.
     with refused("relation_not_allowed"):
         run(notes, "SELECT * FROM crosstab2('SELECT query, query, query FROM pg_stat_activity')")
-    notes.sql("SELECT deputy.disallow_extension('pg_trgm')")
-    with refused("function_not_allowed"):
-        run(notes, sql, ["words"])
+    with notes.agent() as agent:
+        agent.execute(sql, ["words"], prepare=True)
+        notes.sql("SELECT deputy.disallow_extension('pg_trgm')")
+        with refused("function_not_allowed"):
+            agent.execute(sql, ["words"], prepare=True)
 
 
 def test_what_the_owner_wrote_keeps_working(trusting):
