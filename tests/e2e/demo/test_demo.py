@@ -63,7 +63,9 @@ class Terminal:
     def __init__(self, argv, env):
         self.keyboard, terminal = pty.openpty()
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-        self.process = subprocess.Popen(["setsid", "--ctty", *argv], env=env, **streams)
+        # Tests that run in the background inherit an ignored SIGINT, which no terminal's job has.
+        argv = ["env", "--default-signal=INT", "setsid", "--ctty", *argv]
+        self.process = subprocess.Popen(argv, env=env, **streams)
         os.close(terminal)
         self.screen, self._seen = "", 0
         threading.Thread(target=self._read, daemon=True).start()

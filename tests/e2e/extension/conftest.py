@@ -20,3 +20,11 @@ def store(trusting):
 def agent(store):
     with store.agent() as connection:
         yield connection
+
+
+@pytest.fixture
+def role(db):
+    """The name for a role that the test makes. Left in the cluster, it could fail others' checks."""
+    name = f"{db.name}_role"
+    yield name
+    db.sql(f"REASSIGN OWNED BY {name} TO postgres; DROP OWNED BY {name}; DROP ROLE {name}")

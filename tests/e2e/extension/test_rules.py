@@ -330,17 +330,18 @@ def test_what_the_owner_wrote_keeps_working(trusting):
     ],
 )
 def test_a_rule_that_a_migration_broke_fails_closed(notes, migration):
+    errors = "SELECT id FROM deputy.check() WHERE severity = 'error'"
+    assert notes.sql(errors) == []
     with notes.agent() as agent:
         with attached(agent):
             agent.execute("UPDATE notes SET body = body", prepare=True)
         notes.sql(migration)
         with refused("rule_broken"), attached(agent):
             agent.execute("UPDATE notes SET body = body", prepare=True)
-    assert notes.sql("SELECT id FROM deputy.check() WHERE severity = 'error'")
+    assert notes.sql(errors)
 
 
-def test_a_noinherit_member_gets_nothing_even_with_grants_of_its_own(notes):
-    role = f"{notes.name}_role"
+def test_a_noinherit_member_gets_nothing_even_with_grants_of_its_own(notes, role):
     notes.sql(
         f"CREATE ROLE {role} LOGIN NOINHERIT IN ROLE deputy_agent; GRANT ALL ON notes TO {role}"
     )

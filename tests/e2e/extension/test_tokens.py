@@ -247,8 +247,7 @@ def test_a_plan_that_started_without_a_token_is_checked_when_it_runs(agent):
     "power",
     ["ALTER ROLE {} SUPERUSER", "ALTER ROLE {} BYPASSRLS", "ALTER TABLE orders OWNER TO {}"],
 )
-def test_a_role_that_policies_do_not_hold_cannot_attach(trusting, power):
-    role = f"{trusting.name}_role"
+def test_a_role_that_policies_do_not_hold_cannot_attach(trusting, role, power):
     load_shop(trusting).sql(f"CREATE ROLE {role} LOGIN IN ROLE deputy_agent; {power.format(role)}")
     with trusting.connect(role) as connection:
         with refused("role_not_confined", "28000"):
