@@ -13,7 +13,7 @@ use crate::pg::{client, server};
 use crate::{attach, limits};
 
 /// How far the settings may have strayed from [`Applied`].
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq)]
 enum Drift {
     None,
     /// The owner's code ran, or we reset some ourselves.

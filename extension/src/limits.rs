@@ -1,7 +1,6 @@
 //! What one agent may use. The administrator's values at login are ceilings, which it can only lower.
 
 use std::cell::{Cell, RefCell};
-
 use std::time::Duration;
 
 use pg_deputy_core::channel::report;

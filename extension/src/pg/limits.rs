@@ -3,7 +3,6 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::{Cell, LazyCell};
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
-
 use std::time::Duration;
 
 use pgrx::pg_sys;

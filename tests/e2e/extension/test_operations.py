@@ -125,6 +125,22 @@ def test_reads_are_audited_by_a_setting_that_the_agent_cannot_change(store):
     assert seen == [("read", ["orders"], 2), ("read", ["orders"], 2), ("refusal", None, None)]
 
 
+def test_server_settings_that_would_undo_a_guard_do_not_reach_an_agent(start_cluster):
+    settings = {
+        "log_min_messages": "panic",
+        "enable_partitionwise_join": "on",
+        "jit_above_cost": "0",
+    }
+    db = load_shop(trust(start_cluster(settings=settings).database()))
+    with refused("statement_not_allowed"):
+        run(db, "TRUNCATE orders")
+    assert [record["reason"] for record in audit(db)] == ["statement_not_allowed"]
+    planner = (
+        "SELECT current_setting('enable_partitionwise_join'), current_setting('jit_above_cost')"
+    )
+    assert (run(db, planner), db.sql(planner)) == ([("off", "-1")], [("on", "0")])
+
+
 def test_an_agent_cannot_forge_a_record(store):
     since = log_size(store)
     forged = (
