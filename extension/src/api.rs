@@ -9,7 +9,7 @@ use crate::audit::{self, OrRefuse};
 use crate::identity::Identity;
 use crate::keys::{Issuer, IssuerRule};
 use crate::pg::{Oid, catalog, server, shared};
-use crate::{config, scopes, scrub, session, statement};
+use crate::{config, owner, scopes, scrub, session, statement};
 
 #[pg_extern(sql = false)]
 fn is_preloaded() -> bool {
@@ -44,11 +44,6 @@ fn open_channel(proof: Option<&str>) -> String {
 }
 
 #[pg_extern(sql = false)]
-fn channel_attach() {
-    crate::attach::refuse_call()
-}
-
-#[pg_extern(sql = false)]
 fn owner_sub() -> Option<String> {
     Some(identity()?.entry().token.subject().into())
 }
@@ -77,21 +72,17 @@ fn actors() -> Option<Vec<String>> {
 
 #[pg_extern(sql = false)]
 fn owner_text(issuer: Option<&str>, claim: Option<&str>) -> Option<String> {
-    identity()?.owner(issuer?, claim)
+    identity().and(owner::text(issuer?, claim))
 }
 
 #[pg_extern(sql = false)]
 fn owner_uuid(issuer: Option<&str>, claim: Option<&str>) -> Option<Uuid> {
-    let text = owner_text(issuer, claim)?;
-    let uuid =
-        Uuid::from_bytes(u128::from_str_radix(&text.replace('-', ""), 16).ok()?.to_be_bytes());
-    (uuid.to_string() == text).then_some(uuid)
+    identity().and(owner::uuid(issuer?, claim))
 }
 
 #[pg_extern(sql = false)]
 fn owner_bigint(issuer: Option<&str>, claim: Option<&str>) -> Option<i64> {
-    let text = owner_text(issuer, claim)?;
-    text.parse().ok().filter(|number: &i64| number.to_string() == text)
+    identity().and(owner::bigint(issuer?, claim))
 }
 
 #[pg_extern(sql = false)]
@@ -106,10 +97,7 @@ fn refuse_row(relation: Oid) -> bool {
 
 #[pg_extern(sql = false)]
 fn count_row() -> bool {
-    if session::is_confined() {
-        statement::count_row();
-    }
-    true
+    session::is_confined().then(statement::count_row).is_some()
 }
 
 #[pg_extern(sql = false)]

@@ -1,29 +1,32 @@
 //! The ways in which a key is proved and a token attached.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
-use pg_deputy_core::channel::Channel;
+use pg_deputy_core::channel::{Channel, MAX_MESSAGE, Received};
 use pg_deputy_core::crypto::{self, Hash};
 use pg_deputy_core::proof::{self, ProvenKey, Request};
 use pg_deputy_core::reason::{Reason, Refusal, require};
 use pg_deputy_core::secret::Secret;
 
 use crate::approvals::Presented;
-use crate::audit::{self, OrRefuse};
+use crate::audit::OrRefuse;
 use crate::identity::Identity;
-use crate::pg::{self, server};
-use crate::{config, handover, limits, session, statement};
+use crate::pg::{client, server};
+use crate::session::{self, Tenure};
+use crate::tokens::{self, Entry};
+use crate::{config, handover, limits, statement};
 
 thread_local! {
     static NONCE: RefCell<Option<String>> = const { RefCell::new(None) };
     /// The first key that was proved on this connection.
-    static KEY: RefCell<Option<String>> = const { RefCell::new(None) };
+    static KEY: RefCell<Option<Rc<str>>> = const { RefCell::new(None) };
     static CHANNEL: RefCell<Option<Channel>> = const { RefCell::new(None) };
 }
 
 /// The key of this connection, from someone who has just shown that they hold it. Only this
 /// module can make one, and an [`Identity`] cannot be made without.
-pub struct Holder(String);
+pub struct Holder(Rc<str>);
 
 impl Holder {
     pub fn thumbprint(&self) -> &str {
@@ -49,10 +52,10 @@ pub fn attach(token: &str, proof: &str) -> Result<(), Refusal> {
     )?;
     let hash = crypto::sha256(token.as_bytes());
     let (holder, proven) = prove(proof, proof::ATTACH, &nonce, Some(&hash))?;
-    let identity =
-        Identity::new(token, hash, &holder, proven.claim("may_request").unwrap_or_default())?;
+    let may_request = proven.claim("may_request").unwrap_or_default();
+    let identity = Identity::new(token, hash, tokens::verify(token, &hash)?, &holder, may_request)?;
     handover::to_direct_user();
-    session::install(identity);
+    session::install(identity, Tenure::Transaction);
     Ok(())
 }
 
@@ -79,47 +82,51 @@ pub fn open_channel(proof: &str) -> Result<Secret, Refusal> {
     Ok(secret)
 }
 
-pub fn over_channel(message: &[u8]) -> Result<(), Refusal> {
-    require_no_identity()?;
+/// Postgres is about to answer a Close, which on a channel may have a message behind it.
+pub fn after_close() {
     if has_channel() {
-        session::expect_arrival();
+        // The wait for the next byte must end too.
+        limits::begin_work();
+        client::with_copy_data(MAX_MESSAGE, |message| over_channel(message).or_refuse());
     }
-    let received = CHANNEL.with_borrow_mut(|channel| match channel {
-        Some(channel) => channel.receive(message),
-        None => Err(no_channel()),
-    })?;
-    require_confined()?;
-    server::require_own_transaction(c"deputy.channel_attach");
-    server::prefer_generic_plan();
+}
 
-    let (attach, hash) = (received.attach, received.token_hash);
-    let holder = match attach.proof {
-        "" => KEY.with_borrow(Clone::clone).map(Holder).ok_or_else(no_channel)?,
-        proof => {
-            let nonce = CHANNEL.with_borrow(|channel| channel.as_ref().map(Channel::last_nonce));
-            prove(proof, proof::ATTACH, &nonce.ok_or_else(no_channel)?, Some(&hash))?.0
-        }
+fn over_channel(message: Option<&[u8]>) -> Result<(), Refusal> {
+    let message = message.ok_or_else(|| {
+        Reason::ChannelMessage.because("the message is cut short, or longer than 4 MiB")
+    })?;
+    require_no_identity()?;
+    require(
+        !server::is_in_transaction(),
+        Reason::ChannelMessage,
+        "a transaction is open: send the message when the backend has reported idle",
+    )?;
+    let Received { attach, token_hash: hash } =
+        with_channel(|channel| channel.receive(message)).flatten()?;
+    let admit = |entry: Option<Rc<Entry>>| {
+        require_confined()?;
+        let holder = match attach.proof {
+            "" => KEY.with_borrow(Clone::clone).map(Holder).ok_or_else(no_channel)?,
+            proof => {
+                let nonce = with_channel(|channel| channel.last_nonce())?;
+                prove(proof, proof::ATTACH, &nonce, Some(&hash))?.0
+            }
+        };
+        let entry = entry.map_or_else(|| tokens::verify(attach.token, &hash), Ok)?;
+        Identity::new(attach.token, hash, entry, &holder, attach.may_request)
     };
-    let identity = Identity::new(attach.token, hash, &holder, attach.may_request)?;
+    server::catch_up();
+    // A transaction would cost more than all the rest, and only the catalogs need one.
+    let identity = match tokens::settled(attach.token, &hash)? {
+        Some(entry) if attach.proof.is_empty() => admit(Some(entry)),
+        entry => server::in_own_transaction(|| admit(entry)),
+    }?;
     for approval in attach.approvals {
         identity.present(Presented::new(approval.token, approval.digest))?;
     }
     handover::to_client(attach.startup_settings, attach.session_settings)?;
-    limits::start_deadline();
-    session::install(identity);
+    session::install(identity, Tenure::UntilIdle { committed: false });
     Ok(())
-}
-
-/// `CALL deputy.channel_attach` where the utility hook did not take it.
-pub fn refuse_call() -> ! {
-    require_confined().or_refuse();
-    refuse_text_message()
-}
-
-pub fn refuse_text_message() -> ! {
-    audit::refuse(
-        Reason::ChannelMessage.because("a channel message must be a bind value in binary format"),
-    )
 }
 
 /// Any attempt spends the nonce, so that no proof is ever looked at twice.
@@ -146,7 +153,7 @@ fn prove(
     let first =
         KEY.with_borrow_mut(|key| key.get_or_insert_with(|| proven.thumbprint().into()).clone());
     require(
-        first == proven.thumbprint(),
+        *first == *proven.thumbprint(),
         Reason::KeyMismatch,
         "another key was proved on this connection: open a new connection for this one",
     )?;
@@ -170,11 +177,15 @@ fn require_no_identity() -> Result<(), Refusal> {
     )
 }
 
+fn with_channel<T>(work: impl FnOnce(&mut Channel) -> T) -> Result<T, Refusal> {
+    CHANNEL.with_borrow_mut(|channel| channel.as_mut().map(work)).ok_or_else(no_channel)
+}
+
 fn no_channel() -> Refusal {
     Reason::ChannelMessage.because("this connection has no channel: call deputy.open_channel first")
 }
 
-/// AWS-LC's generator allocates for itself, and aborts if it cannot.
+/// From Postgres's generator. AWS-LC's takes tens of milliseconds to seed in each new backend.
 fn random_id() -> String {
-    pg::limits::unlimited(crypto::random_id)
+    crypto::encode(server::random_bytes())
 }

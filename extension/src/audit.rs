@@ -157,5 +157,8 @@ fn record(event: Event) {
         statement: &statement,
         statement_bytes: Some(length).filter(|length| *length > MAX_STATEMENT),
     };
-    log::write(&format!("{MARKER}{}", serde_json::to_string(&record).unwrap_or_default()));
+    let mut line = Vec::with_capacity(1024);
+    line.extend(MARKER.as_bytes());
+    _ = serde_json::to_writer(&mut line, &record);
+    log::write(&line);
 }

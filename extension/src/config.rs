@@ -25,7 +25,6 @@ pub struct Config {
     pub gates: HashMap<String, Gate>,
     #[serde(deserialize_with = "functions")]
     pub functions: HashMap<Oid, Opened>,
-    pub channel_attach: Oid,
     pub revocations: Oid,
     pub approvals: Oid,
     stored_in: Vec<Oid>,
@@ -75,6 +74,11 @@ pub fn get() -> Option<Rc<Config>> {
     config
 }
 
+/// Whether [`get`] would read nothing.
+pub fn is_cached() -> bool {
+    CACHE.with_borrow(|cache| cache.current)
+}
+
 pub fn required() -> Result<Rc<Config>, Refusal> {
     get().ok_or_else(|| {
         Reason::RuleBroken.because("pg_deputy is not installed in this database: an administrator can run CREATE EXTENSION pg_deputy")
@@ -100,8 +104,17 @@ pub fn table(relation: Oid) -> Option<Rc<Table>> {
     )
 }
 
+/// The same, if it has been read.
+pub fn known_table(relation: Oid) -> Option<Rc<Table>> {
+    CACHE.with_borrow(|cache| cache.tables.get(&relation)?.clone())
+}
+
 pub fn function(function: Oid) -> Option<Rc<Function>> {
     cached(function, |cache| &mut cache.functions, || catalog::function(function))
+}
+
+pub fn is_own_function(oid: Oid, name: &str) -> bool {
+    function(oid).is_some_and(|function| function.schema == "deputy" && function.name == name)
 }
 
 /// Changes whenever the revocations may have.

@@ -16,7 +16,7 @@ use crate::{attach, limits};
 #[derive(Clone, Copy, PartialEq)]
 enum Drift {
     None,
-    /// The owner's code ran, or we reset some ourselves.
+    /// The owner's code ran, which can also leave temporary tables, or we reset some ourselves.
     Unknown,
     ByAgent,
 }
@@ -59,11 +59,6 @@ pub fn note_unknown_settings() {
     }
 }
 
-/// The attach was rolled back, and the settings that it brought with it.
-pub fn note_failed_attach() {
-    DRIFT.set(Drift::Unknown);
-}
-
 pub fn note_agents_settings() {
     STATE.set(true);
     DRIFT.set(Drift::ByAgent);
@@ -85,12 +80,22 @@ pub fn note_analysis(by_agent: bool) {
 
 /// Gives the backend the settings of a client of the channel.
 pub fn to_client(startup: &[u8], session: &[u8]) -> Result<(), Refusal> {
-    server::drop_session_objects();
     if DRIFT.get() == Drift::None
         && APPLIED.with_borrow(|applied| applied.startup == startup && applied.session == session)
     {
         return Ok(());
     }
+    // An error rolls the settings back to nobody's.
+    DRIFT.set(Drift::Unknown);
+    server::in_own_transaction(|| replace_settings(startup, session))?;
+    DRIFT.set(Drift::None);
+    // The client may have a shorter one.
+    limits::start_deadline();
+    Ok(())
+}
+
+fn replace_settings(startup: &[u8], session: &[u8]) -> Result<(), Refusal> {
+    server::drop_session_objects();
     let (wanted_startup, wanted_session) = (decode(startup)?, decode(session)?);
     for (name, value) in &wanted_startup {
         check(name, Some(&String::from_utf8_lossy(value)))?;
@@ -116,7 +121,6 @@ pub fn to_client(startup: &[u8], session: &[u8]) -> Result<(), Refusal> {
         }
     }
     set_all(&wanted_session);
-    DRIFT.set(Drift::None);
     forget_foreign_plans();
     Ok(())
 }

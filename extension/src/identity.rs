@@ -27,13 +27,14 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// `entry` is the verdict on `token`, whose SHA-256 is `hash`.
     pub fn new(
         token: &str,
         hash: Hash,
+        entry: Rc<Entry>,
         holder: &Holder,
         may_request: &str,
     ) -> Result<Self, Refusal> {
-        let entry = tokens::verify(token, &hash)?;
         entry.token.check_binding(holder.thumbprint())?;
         Ok(Self {
             token: Secret::new(token),

@@ -13,6 +13,7 @@ mod handover;
 mod identity;
 mod keys;
 mod limits;
+mod owner;
 mod pg;
 mod rows;
 mod scopes;

@@ -113,10 +113,6 @@ pub fn start() {
         guc::set(name, Some(ceiling.to_string().as_bytes()), As::Startup);
     }
     MEMORY_CEILING.set(memory_allowance());
-    // Errors must pass the log hook, which takes secrets out of them, and audit records be written.
-    if matches!(guc::value("log_min_messages").as_deref(), Some(b"log" | b"fatal" | b"panic")) {
-        guc::set("log_min_messages", Some(b"error"), As::Forced);
-    }
     TEMP_FILES.set((guc::integer("temp_file_limit").unwrap_or(-1), 0));
     // These print a statement's constants, a token among them, in a form that cannot be redacted.
     for name in ["debug_print_parse", "debug_print_rewritten", "debug_print_plan"] {
@@ -139,9 +135,14 @@ pub fn begin_work() {
     apply();
 }
 
-/// Puts the current values of the limits on memory and temporary files in force.
+/// Puts in force what the current settings of memory, temporary files and the log call for.
 pub fn apply() {
     limit_memory();
+    // Errors must pass the log hook, which takes secrets out of them, and audit records be written.
+    // A reload can change this setting at any time.
+    if pg::log::drops_errors() {
+        guc::set("log_min_messages", Some(b"error"), As::Forced);
+    }
     let ((stock, in_force), wanted) = (TEMP_FILES.get(), MAX_TEMP_FILES.get());
     if in_force != wanted {
         // For Postgres, no limit is -1, and 0 allows no file at all.

@@ -11,16 +11,16 @@ use crate::identity::Identity;
 use crate::pg::client::Startup;
 use crate::pg::shared::Seat;
 use crate::pg::{self, catalog, server};
+use crate::tokens::Entry;
 use crate::{confine, handover, limits, statement};
 
 static CONFINED: AtomicBool = AtomicBool::new(false);
 
 /// How the identity came, which decides when it ends.
 #[derive(Clone, Copy, PartialEq)]
-enum Tenure {
+pub enum Tenure {
     Transaction,
-    /// Over the channel, in a transaction that has yet to commit.
-    Arriving,
+    /// Over the channel.
     UntilIdle {
         committed: bool,
     },
@@ -29,6 +29,8 @@ enum Tenure {
 thread_local! {
     // No borrow of any state in this crate is held across a call into Postgres, which may call back.
     static IDENTITY: RefCell<Option<Rc<Identity>>> = const { RefCell::new(None) };
+    /// The token that the text of this backend's seat describes.
+    static DESCRIBED: RefCell<Option<Rc<Entry>>> = const { RefCell::new(None) };
     static TENURE: Cell<Tenure> = const { Cell::new(Tenure::Transaction) };
 }
 
@@ -63,23 +65,18 @@ pub fn log_in(mut startup: Startup) {
     pg::hooks::watch_session();
 }
 
-/// A channel message is being taken in. If its transaction aborts, nothing of it stays.
-pub fn expect_arrival() {
-    TENURE.set(Tenure::Arriving);
-}
-
-pub fn install(identity: Identity) {
+pub fn install(identity: Identity, tenure: Tenure) {
+    TENURE.set(tenure);
     if let Some(seat) = Seat::mine() {
         let entry = identity.entry();
-        let token = &entry.token;
-        let fixed = [
-            token.key_thumbprint().unwrap_or_default(),
-            token.issuer(),
-            token.id(),
-            token.subject(),
-        ];
-        let parts = fixed.into_iter().chain(token.actors().iter().map(String::as_str));
-        seat.take(parts.flat_map(|part| [part, "\0"]));
+        if DESCRIBED.replace(Some(entry.clone())).is_none_or(|last| !Rc::ptr_eq(&last, &entry)) {
+            let token = &entry.token;
+            let key = token.key_thumbprint().unwrap_or_default();
+            let fixed = [key, token.issuer(), token.id(), token.subject()];
+            let parts = fixed.into_iter().chain(token.actors().iter().map(String::as_str));
+            seat.describe(parts.flat_map(|part| [part, "\0"]));
+        }
+        seat.take();
     }
     IDENTITY.set(Some(Rc::new(identity)));
 }
@@ -108,11 +105,6 @@ pub fn transaction_ended(committed: bool) {
     }
     match (TENURE.get(), committed) {
         (Tenure::Transaction, _) => detach(),
-        (Tenure::Arriving, true) => TENURE.set(Tenure::UntilIdle { committed: false }),
-        (Tenure::Arriving, false) => {
-            handover::note_failed_attach();
-            detach();
-        }
         (Tenure::UntilIdle { .. }, true) if wrote => {
             TENURE.set(Tenure::UntilIdle { committed: true })
         }

@@ -5,7 +5,7 @@ use pg_deputy_core::summary::Operation;
 use serde::Deserialize;
 
 use crate::pg::Oid;
-use crate::pg::scans::ParentKey;
+use crate::pg::shortcuts::ParentKey;
 
 #[derive(Deserialize)]
 pub struct Table {

@@ -4,14 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use pg_deputy_core::crypto::Hash;
+use pg_deputy_core::crypto::{self, Hash};
+use pg_deputy_core::jwk::PublicKey;
 use pg_deputy_core::reason::{Reason, Refusal, require};
 use pg_deputy_core::token::{Trust, UnverifiedToken, VerifiedToken};
 
 use crate::config::{self, Config};
 use crate::keys::Issuer;
-use crate::pg::server;
 use crate::pg::sql::{self, View, argument};
+use crate::pg::{server, signatures};
 
 /// How many bytes of tokens the newer half of the cache stands for. An entry is smaller than its token.
 const HALF: usize = 12 * 1024 * 1024;
@@ -47,13 +48,23 @@ pub fn verify(token: &str, hash: &Hash) -> Result<Rc<Entry>, Refusal> {
         return Ok(entry);
     }
     let config = config::required()?;
-    let entry = Rc::new(verify_afresh(token, &config)?);
+    let entry = Rc::new(verify_afresh(token, hash, &config)?);
     CACHE.with_borrow_mut(|cache| cache.insert(*hash, entry.clone(), token.len()));
     entry.check_revocation(&config)?;
     Ok(entry)
 }
 
-fn verify_afresh(token: &str, config: &Config) -> Result<Entry, Refusal> {
+/// The verdict on `token`, if it holds and the catalogs need not be read to know that.
+pub fn settled(token: &str, hash: &Hash) -> Result<Option<Rc<Entry>>, Refusal> {
+    match CACHE.with_borrow_mut(|cache| cache.get(hash, token.len())) {
+        Some(entry) if config::is_cached() && entry.is_known_unrevoked() => {
+            Ok(entry.still_holds()?.then_some(entry))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn verify_afresh(token: &str, hash: &Hash, config: &Config) -> Result<Entry, Refusal> {
     let unverified = UnverifiedToken::parse(token)?;
     let issuer = config
         .issuers
@@ -71,7 +82,9 @@ fn verify_afresh(token: &str, config: &Config) -> Result<Entry, Refusal> {
             subject_claim: &rule.subject_claim,
             keys: &keys,
         };
-        let token = unverified.verify(&trust, server::now())?;
+        let token = unverified.verify_with(&trust, server::now(), |key, check| {
+            once_for_the_server(key, hash, check)
+        })?;
         Ok::<_, Refusal>(Entry {
             token,
             issuer: issuer.clone(),
@@ -102,6 +115,15 @@ fn verify_afresh(token: &str, config: &Config) -> Result<Entry, Refusal> {
     Ok(entry)
 }
 
+/// That a key signed a token stays true, whoever is trusted, so one backend's check serves all.
+fn once_for_the_server(key: &PublicKey, token: &Hash, check: &dyn Fn() -> bool) -> bool {
+    let fact = crypto::sha256(&[key.thumbprint().as_bytes(), token].concat());
+    if signatures::contains(&fact) {
+        return true;
+    }
+    check().then(|| signatures::insert(fact)).is_some()
+}
+
 impl Entry {
     /// False when the issuer's rule or keys have changed, so that the token must be verified again.
     pub fn still_holds(&self) -> Result<bool, Refusal> {
@@ -115,11 +137,16 @@ impl Entry {
         Ok(true)
     }
 
-    fn check_revocation(&self, config: &Config) -> Result<(), Refusal> {
+    fn is_known_unrevoked(&self) -> bool {
         let version = Some(config::revocations_version());
-        if version == self.unrevoked_at.get() || version == NONE_REVOKED_AT.get() {
+        version == self.unrevoked_at.get() || version == NONE_REVOKED_AT.get()
+    }
+
+    fn check_revocation(&self, config: &Config) -> Result<(), Refusal> {
+        if self.is_known_unrevoked() {
             return Ok(());
         }
+        let version = Some(config::revocations_version());
         let token = &self.token;
         let actors: Vec<_> =
             token.actors().iter().map(String::as_str).chain(token.key_thumbprint()).collect();

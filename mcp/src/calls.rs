@@ -1,8 +1,9 @@
 //! The tool calls that are running: how many, and how to cancel one from another request.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
+use pg_deputy_support::lock;
 use rmcp::model::RequestId;
 use tokio_util::sync::CancellationToken;
 
@@ -40,7 +41,7 @@ impl Calls {
     }
 
     pub fn enter(&self, name: Name, cancel: CancellationToken) -> Result<Place<'_>, Failure> {
-        let mut running = self.lock();
+        let mut running = lock(&self.running);
         let own = running.calls.values().filter(|(other, _)| other.user == name.user).count();
         let full = |whose: &str, limit: usize| {
             let message = format!("{whose} has {limit} calls running: wait for one to end");
@@ -59,19 +60,15 @@ impl Calls {
     }
 
     pub fn cancel(&self, name: &Name) {
-        let running = self.lock();
+        let running = lock(&self.running);
         let named = running.calls.values().filter(|(other, _)| other == name);
         named.for_each(|(_, cancel)| cancel.cancel());
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Running> {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.calls.lock().calls.remove(&self.serial);
+        lock(&self.calls.running).calls.remove(&self.serial);
     }
 }
 

@@ -46,6 +46,7 @@ causes! {
     ProtocolViolation => "08P01" "protocol_violation",
     Unsupported => "0A000" "unsupported",
     TooManyClients => "53300" "too_many_clients",
+    TooMuchMemory => "53200" "too_much_memory",
     PoolQueueFull => "53300" "pool_queue_full",
     PoolTimeout => "53300" "pool_timeout",
     MessageTooLarge => "54000" "message_too_large",

@@ -22,13 +22,6 @@ mod setup;
 mod tls;
 pub mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// One session's panic must not take the others with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Property tests give the same cases on each run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use pg_deputy_support::lock;
 use tokio_util::task::TaskTracker;
 
 use crate::approval::{Ledger, Mailboxes};
 use crate::issuer::Grants;
-use crate::lock;
-use crate::session::{FailedLogins, Registry};
+use crate::session::{FailedLogins, Quotas, Registry};
 use crate::setup::Setup;
 
 pub struct Proxy {
     setup: Mutex<Arc<Setup>>,
     pub clients: Registry,
+    pub quotas: Quotas,
     pub failed_logins: FailedLogins,
     pub grants: Grants,
     pub approvals: Ledger,
@@ -24,9 +25,19 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(setup: Setup) -> Arc<Self> {
-        let (clients, failed_logins, grants, approvals, mailboxes, tasks) = Default::default();
+        let (clients, quotas, failed_logins, grants, approvals, mailboxes, tasks) =
+            Default::default();
         let setup = Mutex::new(Arc::new(setup));
-        Arc::new(Self { setup, clients, failed_logins, grants, approvals, mailboxes, tasks })
+        Arc::new(Self {
+            setup,
+            clients,
+            quotas,
+            failed_logins,
+            grants,
+            approvals,
+            mailboxes,
+            tasks,
+        })
     }
 
     pub fn setup(&self) -> Arc<Setup> {

@@ -9,24 +9,6 @@ CREATE FUNCTION deputy.approve(token text, proof text) RETURNS text
 CREATE FUNCTION deputy.open_channel(proof text) RETURNS text
     LANGUAGE c VOLATILE AS 'MODULE_PATHNAME', 'open_channel_wrapper';
 
--- A type of its own, so that whatever logs bind values prints nothing of it.
-CREATE TYPE deputy.channel_message;
-CREATE FUNCTION deputy.channel_message_in(cstring) RETURNS deputy.channel_message
-    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'channel_message_in';
-CREATE FUNCTION deputy.channel_message_out(deputy.channel_message) RETURNS cstring
-    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'channel_message_out';
-CREATE FUNCTION deputy.channel_message_recv(internal) RETURNS deputy.channel_message
-    LANGUAGE c IMMUTABLE STRICT AS 'MODULE_PATHNAME', 'channel_message_recv';
-CREATE TYPE deputy.channel_message (
-    INPUT = deputy.channel_message_in,
-    OUTPUT = deputy.channel_message_out,
-    RECEIVE = deputy.channel_message_recv
-);
-
--- The utility hook answers this call. The body runs, and refuses, only where it did not.
-CREATE PROCEDURE deputy.channel_attach(message deputy.channel_message)
-    LANGUAGE c AS 'MODULE_PATHNAME', 'channel_attach_wrapper';
-
 CREATE FUNCTION deputy.owner_sub() RETURNS text
     LANGUAGE c STABLE PARALLEL RESTRICTED AS 'MODULE_PATHNAME', 'owner_sub_wrapper';
 CREATE FUNCTION deputy.has_scope(scope text) RETURNS boolean
@@ -60,6 +42,7 @@ CREATE FUNCTION deputy.is_agent() RETURNS boolean
     LANGUAGE c STABLE PARALLEL SAFE SUPPORT deputy.fold_now AS 'MODULE_PATHNAME', 'is_agent_wrapper';
 
 -- A trigger's WHEN runs as each row is written, and the trigger itself only after the last.
+-- This is false in a session that is not confined.
 CREATE FUNCTION deputy.count_row() RETURNS boolean
     LANGUAGE c VOLATILE AS 'MODULE_PATHNAME', 'count_row_wrapper';
 CREATE FUNCTION deputy.row_changed() RETURNS trigger

@@ -225,7 +225,6 @@ BEGIN
         'functions', ARRAY(
             SELECT jsonb_build_object('oid', function::bigint, 'scope', scope, 'needs_token', needs_token)
             FROM deputy.open_functions ORDER BY needs_token),
-        'channel_attach', 'deputy.channel_attach'::regproc::oid::bigint,
         'revocations', 'deputy.revocations'::regclass::oid::bigint,
         'approvals', 'deputy.approvals'::regclass::oid::bigint,
         'stored_in', ARRAY(

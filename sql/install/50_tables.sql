@@ -132,7 +132,7 @@ BEGIN
     PERFORM deputy.release(target);
     rule.enabled_rls := NOT (SELECT relrowsecurity FROM pg_class WHERE oid = target);
     IF rule.owner_column IS NOT NULL THEN
-        visible := format('%I = (SELECT %s)', rule.owner_column, deputy.owner_call(rule));
+        visible := format('%I = %s', rule.owner_column, deputy.owner_call(rule));
         rule.previous_default := CASE WHEN rule.insert_scope IS NOT NULL THEN deputy.fill_owner(rule) END;
     ELSIF rule.parent IS NOT NULL THEN
         -- The parent's own policy applies inside. The library knows this alias, and asks no scope for it.
@@ -168,7 +168,7 @@ BEGIN
         UNION ALL
         -- Triggers fire in name order, and these must come before RI_ConstraintTrigger_*.
         SELECT format('CREATE TRIGGER "Deputy" AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW
-            WHEN (deputy.is_confined() AND deputy.count_row()) EXECUTE FUNCTION deputy.row_changed();
+            WHEN (deputy.count_row()) EXECUTE FUNCTION deputy.row_changed();
             ALTER TABLE %1$s ENABLE ALWAYS TRIGGER "Deputy"', member)
         FROM deputy.trigger_tables(target) member WHERE NOT rule.shared
         UNION ALL

@@ -11,12 +11,12 @@ use axum::response::IntoResponse;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
 use pg_deputy_core::endpoint::issuer_name;
-use pg_deputy_support::now;
+use pg_deputy_support::{lock, now};
 use serde_json::{Value, json};
 
 use crate::mcp::Tools;
 use crate::script::{self, reply};
-use crate::session::{Session, SignedIn, lock};
+use crate::session::{Session, SignedIn};
 use crate::{App, Problem};
 
 const MAX_CHARACTERS: usize = 4000;

@@ -6,11 +6,9 @@ use std::sync::Mutex;
 use pg_deputy_core::key::SigningKey;
 use pg_deputy_core::secret::Secret;
 use pg_deputy_core::{crypto, proof};
-use pg_deputy_support::now;
+use pg_deputy_support::{lock, now};
 use reqwest::{RequestBuilder, Response};
 use url::Url;
-
-use crate::session::lock;
 
 pub struct Prover {
     pub http: reqwest::Client,

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use pg_deputy_core::secret::Secret;
+use pg_deputy_support::lock;
 use serde_json::{Value, json};
 use url::Url;
 
 use crate::mcp::Tools;
-use crate::session::lock;
 
 const INSTRUCTIONS: &str = "You are the support agent of a small shop. Use the tools to answer the \
     customer, in brief plain text with no Markdown. The customer is asked to approve each refund \

@@ -1,14 +1,14 @@
 //! Who is signed in, and the conversation that each of them sees.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use pg_deputy_core::secret::Secret;
 use pg_deputy_core::{Time, crypto};
-use pg_deputy_support::now;
+use pg_deputy_support::{lock, now};
 use serde_json::Value;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
@@ -119,8 +119,4 @@ impl FromRequestParts<Arc<App>> for SignedIn {
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     let cookies = std::str::from_utf8(headers.get(header::COOKIE)?.as_bytes()).ok()?;
     cookies.split(';').find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix('='))
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,8 +10,9 @@ use crate::secret::Secret;
 pub const NONCE_SQL: &str = "SELECT deputy.nonce()";
 /// `$1` is a proof whose `htm` is [`crate::proof::CHANNEL`]. Returns the channel's secret.
 pub const OPEN_SQL: &str = "SELECT deputy.open_channel($1)";
-/// `$1` is an [`Attach`] message in binary format. It commits at once and returns no row.
-pub const ATTACH_SQL: &str = "CALL deputy.channel_attach($1)";
+
+/// The longest message, in bytes.
+pub const MAX_MESSAGE: usize = 4 << 20;
 
 /// The most approvals that one transaction can present.
 pub const MAX_APPROVALS: usize = 16;

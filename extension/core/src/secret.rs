@@ -31,16 +31,20 @@ pub const REDACTED: &str = "[redacted]";
 /// its alphabet that starts that way and decodes to the start of a JSON object goes.
 pub fn redact_jwts(text: &[u8]) -> Option<Vec<u8>> {
     const SHORTEST: usize = 24;
-    let in_alphabet = |b: &u8| b.is_ascii_alphanumeric() || b"-_.".contains(b);
+    let in_alphabet = |b: &u8| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_' | b'.');
     let is_jwt = |run: &[u8]| {
         run.len() >= SHORTEST
             && crate::crypto::decode(&run[..8]).is_some_and(|json| {
                 json.starts_with(b"{") && json[1..].trim_ascii_start().starts_with(b"\"")
             })
     };
-    let runs = || text.chunk_by(|a, b| in_alphabet(a) == in_alphabet(b));
-    runs().any(is_jwt).then(|| {
-        runs()
+    // Such a run starts with "ey" or "ew", which little else has.
+    let may_hold_one = memchr::memchr2_iter(b'y', b'w', text).any(|at| {
+        let starts = |before: &[u8]| !before.last().is_some_and(in_alphabet);
+        text[..at].strip_suffix(b"e").is_some_and(starts)
+    });
+    (may_hold_one && text.split(|b| !in_alphabet(b)).any(is_jwt)).then(|| {
+        text.chunk_by(|a, b| in_alphabet(a) == in_alphabet(b))
             .flat_map(|run| if is_jwt(run) { REDACTED.as_bytes() } else { run })
             .copied()
             .collect()

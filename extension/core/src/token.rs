@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::Time;
 use crate::crypto::{self, Hash};
 use crate::endpoint::issuer_name;
-use crate::jwk::{Algorithm, KeySet};
+use crate::jwk::{Algorithm, KeySet, PublicKey};
 use crate::jws::{Jws, Object, text, texts};
 use crate::reason::{Reason, Refusal, require};
 use crate::scope::Scopes;
@@ -78,12 +78,23 @@ impl<'a> UnverifiedToken<'a> {
     }
 
     pub fn verify(&self, trust: &Trust, now: Time) -> Result<VerifiedToken, Refusal> {
+        self.verify_with(trust, now, |_, check| check())
+    }
+
+    /// For a verifier that remembers signatures. `is_signed_by` gets a key and the check for that
+    /// key, which it may skip if it has seen this very token pass it.
+    pub fn verify_with(
+        &self,
+        trust: &Trust,
+        now: Time,
+        is_signed_by: impl Fn(&PublicKey, &dyn Fn() -> bool) -> bool,
+    ) -> Result<VerifiedToken, Refusal> {
         require(
             self.issuer() == Some(issuer_name(trust.issuer)),
             Reason::UntrustedIssuer,
             "the token is from an issuer that is not trusted",
         )?;
-        self.check_signature(trust.keys)?;
+        self.check_signature(trust.keys, |key| is_signed_by(key, &|| self.jws.is_signed_by(key)))?;
         if !self.has_audience(trust.audience) {
             return Err(Reason::WrongAudience.because(format!(
                 "the token is not for this service: ask the issuer for the audience {}",
@@ -113,7 +124,11 @@ impl<'a> UnverifiedToken<'a> {
         Ok(token)
     }
 
-    fn check_signature(&self, keys: &KeySet) -> Result<(), Refusal> {
+    fn check_signature(
+        &self,
+        keys: &KeySet,
+        is_signed_by: impl Fn(&PublicKey) -> bool,
+    ) -> Result<(), Refusal> {
         let is_access_token = self.jws.header.get("typ").is_none_or(|typ| {
             let typ = typ.as_str().unwrap_or_default().to_ascii_lowercase();
             matches!(typ.strip_prefix("application/").unwrap_or(&typ), "at+jwt" | "jwt")
@@ -135,7 +150,7 @@ impl<'a> UnverifiedToken<'a> {
             "the issuer does not publish the key that signed the token: get a new token",
         )?;
         require(
-            candidates.any(|key| self.jws.is_signed_by(key)),
+            candidates.any(is_signed_by),
             Reason::TokenSignature,
             "the token's signature is not the issuer's: get a new token",
         )

@@ -16,12 +16,11 @@ static REVIEWED: LazyLock<HashSet<&str>> =
     LazyLock::new(|| read_list(include_str!("functions.txt")));
 
 /// Our own.
-const DEPUTY: [&str; 16] = [
+const DEPUTY: [&str; 15] = [
     "nonce",
     "attach",
     "approve",
     "open_channel",
-    "channel_attach",
     "owner_sub",
     "has_scope",
     "may_request",

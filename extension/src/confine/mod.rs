@@ -93,7 +93,10 @@ pub fn planning(query: Query, params: Params) -> Outlook {
 /// Common values and histograms are other users' data, and a plan, or the order of its rows,
 /// would confirm a guess at one.
 pub fn hides_statistics(relation: Oid) -> bool {
-    config::table(catalog::partition_root(relation)).is_some_and(|table| !table.shared)
+    // To read the facts of each partition would take long.
+    let table =
+        config::known_table(relation).or_else(|| config::table(catalog::partition_root(relation)));
+    table.is_some_and(|table| !table.shared)
 }
 
 /// Each time that a plan is run, for whichever user.
@@ -113,14 +116,8 @@ pub fn check_mark(mark: Mark, params: Params) -> Result<(), Refusal> {
 
 pub fn utility(utility: Utility, params: Params) -> Handling {
     if !frames::is_agents_sql() {
+        handover::note_unknown_settings();
         return Handling::Run;
-    }
-    if let Utility::Call(call) = &utility
-        && config::get().is_some_and(|config| config.channel_attach == call.procedure())
-        && let Some(message) = call.first_parameter().and_then(|number| params.bytes(number))
-    {
-        attach::over_channel(message).or_refuse();
-        return Handling::Done;
     }
     limits::begin_work();
     statements::check(&utility).or_refuse();

@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int};
 use pg_deputy_core::crypto;
 use pg_deputy_core::settings::Settings;
 use pgrx::pg_sys;
+use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use pgrx::pg_sys::panic::pgrx_extern_c_guard as guard;
 
 use super::ffi::Port;
@@ -66,15 +67,21 @@ impl<'a> Startup<'a> {
 
 thread_local! {
     static SOCKET: Cell<*const ffi::CommMethods> = const { Cell::new(std::ptr::null()) };
+    /// The bytes of rows since the last flush.
+    static STREAMED: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Has [`crate::session::ready`] called just before each ReadyForQuery. No hook runs there.
+/// Postgres sends a long result 8 KB at a time, and each piece wakes the reader. Past this many
+/// bytes the kernel gathers them into whole segments, until the next flush or for 200 ms.
+const CORK_AFTER: usize = 32 * 1024;
+
+/// Lets us act just before a ReadyForQuery and a CloseComplete, where no hook runs.
 pub(super) fn watch_ready() {
-    // SAFETY: the copy lives as long as the process, and differs only in putmessage.
+    // SAFETY: the copy lives as long as the process, and differs only in two methods.
     unsafe {
         SOCKET.set(ffi::PqCommMethods);
         let mut methods = *ffi::PqCommMethods;
-        methods.putmessage = put_message;
+        (methods.putmessage, methods.flush) = (put_message, flush);
         ffi::PqCommMethods = Box::leak(Box::new(methods));
     }
 }
@@ -82,20 +89,75 @@ pub(super) fn watch_ready() {
 unsafe extern "C-unwind" fn put_message(tag: c_char, body: *const c_char, length: usize) -> c_int {
     // SAFETY: `body` has `length` bytes, and SOCKET was set before this function was installed.
     unsafe {
-        if tag as u8 == b'Z' && length == 1 {
-            guard(|| crate::session::ready(*body as u8 == b'I'));
-        } else if !super::limits::has_deadline() && ffi::IsTransactionState() {
+        match tag as u8 {
+            // Rows come from a statement, which has its deadline.
+            b'D' | b'd' => {
+                let before = STREAMED.replace(STREAMED.get().saturating_add(length));
+                if before < CORK_AFTER && STREAMED.get() >= CORK_AFTER {
+                    cork(true);
+                }
+            }
+            b'Z' if length == 1 => guard(|| crate::session::ready(*body as u8 == b'I')),
+            b'3' => guard(crate::attach::after_close),
             // Bind and Describe of a cached statement take locks, and pass no hook.
-            guard(crate::limits::start_deadline);
+            _ if !super::limits::has_deadline() && ffi::IsTransactionState() => {
+                guard(crate::limits::start_deadline);
+            }
+            _ => {}
         }
-        if tag as u8 == b'E' {
-            guard(super::limits::keep_deadline);
-        }
-        // The limit is lifted for a commit or a rollback, and one of these follows.
-        if matches!(tag as u8, b'C' | b'Z') {
-            guard(crate::limits::limit_memory);
+        match tag as u8 {
+            b'E' => guard(super::limits::keep_deadline),
+            // The limit is lifted for a commit or a rollback, and one of these follows.
+            b'C' | b'Z' => guard(crate::limits::limit_memory),
+            _ => {}
         }
         ((*SOCKET.get()).putmessage)(tag, body, length)
+    }
+}
+
+unsafe extern "C-unwind" fn flush() -> c_int {
+    // SAFETY: SOCKET was set before this function was installed.
+    let status = unsafe { ((*SOCKET.get()).flush)() };
+    if STREAMED.take() >= CORK_AFTER {
+        cork(false);
+    }
+    status
+}
+
+/// A Unix socket refuses it, and needs none.
+fn cork(on: bool) {
+    let on = c_int::from(on);
+    // SAFETY: a session with a client has a port, and the call only reads `on`.
+    unsafe {
+        let socket = (*pg_sys::MyProcPort.cast::<Port>()).sock;
+        let size = size_of_val(&on) as libc::socklen_t;
+        libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_CORK, (&raw const on).cast(), size);
+    }
+}
+
+/// Waits for the client's next message, and takes it if it is CopyData, which Postgres would drop.
+/// `read` gets `None` for one that is over `longest` or cut short. It must then raise an error,
+/// and Postgres ends the session.
+pub fn with_copy_data(longest: usize, read: impl FnOnce(Option<&[u8]>)) {
+    let mut body = pg_sys::StringInfoData::default();
+    let buffer = &raw mut body;
+    // SAFETY: this is how COPY FROM reads. The buffer is in MessageContext, which outlasts `read`.
+    unsafe {
+        let outcome = guarded(|| {
+            ffi::pq_startmsgread();
+            if ffi::pq_peekbyte() != c_int::from(b'd') {
+                ffi::pq_endmsgread();
+                return None;
+            }
+            ffi::pq_getbyte();
+            ffi::initStringInfo(buffer);
+            Some(ffi::pq_getmessage(buffer, longest as c_int + 4))
+        });
+        if let Some(status) = outcome {
+            read(
+                (status == 0).then(|| std::slice::from_raw_parts(body.data.cast(), body.len as _)),
+            );
+        }
     }
 }
 
@@ -105,7 +167,7 @@ pub fn report(name: &str, value: &[u8]) {
     // SAFETY: only a confined session reports, and it has a client. A failed write ends the
     // session at its next read.
     unsafe {
-        pg_sys::ffi::pg_guard_ffi_boundary(|| {
+        guarded(|| {
             ((*ffi::PqCommMethods).putmessage)(b'S' as c_char, body.as_ptr().cast(), body.len())
         });
     }

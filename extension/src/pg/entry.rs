@@ -4,7 +4,7 @@ use pgrx::pg_sys::{self, Datum, FunctionCallInfo, NodeTag};
 use pgrx::{Spi, pg_guard};
 
 use super::row::RowChange;
-use super::{bytes, ffi, items, node_as, palloc_string};
+use super::{bytes, items, node_as};
 
 /// Declares a function with the version-1 calling convention.
 macro_rules! v1 {
@@ -59,18 +59,6 @@ v1!(
         let value = pg_sys::OidFunctionCall0Coll((*request.fcall).funcid, pg_sys::InvalidOid);
         pg_sys::makeBoolConst(value.value() != 0, false).into()
     })
-});
-
-v1!(pg_finfo_channel_message_in, fn channel_message_in(_call) {
-    crate::attach::refuse_text_message()
-});
-
-v1!(pg_finfo_channel_message_out, fn channel_message_out(_call) {
-    palloc_string(pg_deputy_core::secret::REDACTED).into()
-});
-
-v1!(pg_finfo_channel_message_recv, fn channel_message_recv(call) {
-    pg_sys::ffi::pg_guard_ffi_boundary(|| ffi::bytearecv(call))
 });
 
 #[pg_guard]

@@ -12,7 +12,9 @@ pub type Walker = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> bool;
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct CommMethods {
-    other: [*const c_void; 4],
+    comm_reset: *const c_void,
+    pub flush: unsafe extern "C-unwind" fn() -> c_int,
+    other: [*const c_void; 2],
     pub putmessage: unsafe extern "C-unwind" fn(c_char, *const c_char, usize) -> c_int,
     putmessage_noblock: *const c_void,
 }
@@ -20,7 +22,7 @@ pub struct CommMethods {
 /// The start of `Port` in libpq-be.h. The one that pgrx has is wrong for PostgreSQL 17.
 #[repr(C)]
 pub struct Port {
-    sock: c_int,
+    pub sock: c_int,
     noblock: bool,
     proto: u32,
     addresses: [SockAddr; 2],
@@ -75,6 +77,12 @@ unsafe extern "C-unwind" {
 
     #[cfg_attr(not(feature = "pg15"), link_name = "expression_tree_walker_impl")]
     pub fn expression_tree_walker(node: *mut Node, walker: Walker, context: *mut c_void) -> bool;
+    #[cfg_attr(not(feature = "pg15"), link_name = "expression_tree_mutator_impl")]
+    pub fn expression_tree_mutator(
+        node: *mut Node,
+        mutator: unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> *mut Node,
+        context: *mut c_void,
+    ) -> *mut Node;
     #[cfg_attr(not(feature = "pg15"), link_name = "query_tree_walker_impl")]
     pub fn query_tree_walker(
         query: *mut Query,
@@ -94,6 +102,8 @@ unsafe extern "C-unwind" {
     pub fn disable_timeout(id: c_int, keep_indicator: bool);
     pub fn SetLatch(latch: *mut Latch);
 
+    pub fn bms_is_member(member: c_int, set: *const Bitmapset) -> bool;
+    pub fn makeBoolConst(value: bool, is_null: bool) -> *mut Node;
     pub fn IsTransactionState() -> bool;
     pub fn InNoForceRLSOperation() -> bool;
     pub fn GetCurrentSubTransactionId() -> SubTransactionId;
@@ -102,7 +112,13 @@ unsafe extern "C-unwind" {
     pub fn Async_UnlistenAll();
     pub fn datumIsEqual(a: Datum, b: Datum, by_value: bool, length: c_int) -> bool;
     pub fn pg_trigger_depth(call: FunctionCallInfo) -> Datum;
-    pub fn bytearecv(call: FunctionCallInfo) -> Datum;
+
+    pub fn initStringInfo(buffer: *mut StringInfoData);
+    pub fn pq_startmsgread();
+    pub fn pq_endmsgread();
+    pub fn pq_peekbyte() -> c_int;
+    pub fn pq_getbyte() -> c_int;
+    pub fn pq_getmessage(body: *mut StringInfoData, longest: c_int) -> c_int;
 
     pub fn errstart(level: c_int, domain: *const c_char) -> bool;
     pub fn errfinish(file: *const c_char, line: c_int, function: *const c_char);

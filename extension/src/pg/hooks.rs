@@ -9,7 +9,10 @@ use pgrx::pg_sys::{self, libpq, *};
 
 use super::client::Startup;
 use super::plan::{Call, Plan};
-use super::{client, ffi, log, scans, server, shared, sql, statistics, tree, utility};
+use super::{
+    client, ffi, log, policies, scans, server, shared, shortcuts, signatures, sql, statistics,
+    tree, utility,
+};
 use crate::session::is_confined;
 use crate::{config, confine, frames, scrub, session, statement};
 
@@ -135,10 +138,9 @@ unsafe extern "C-unwind" fn plan(
         let (marks, parallel) = guard(|| {
             let outlook = confine::planning(tree::Query::new(&*query), tree::Params::new(params));
             // A cursor over one table must stay a plain scan, for WHERE CURRENT OF.
-            if options & CURSOR_OPT_FAST_PLAN as c_int == 0 {
-                super::parents::join_parents(query);
-            }
-            (super::plan::encode(&outlook.marks), outlook.parallel)
+            let is_cursor = options & CURSOR_OPT_FAST_PLAN as c_int != 0;
+            let notes = policies::prepare(query, params, !is_cursor);
+            (super::plan::encode(&outlook.marks, notes), outlook.parallel)
         });
         if !parallel {
             options &= !(CURSOR_OPT_PARALLEL_OK as c_int);
@@ -159,11 +161,13 @@ unsafe extern "C-unwind" fn relation_info(
         if let Some(previous) = previous!(relation_info) {
             previous(root, relation, inherited, info);
         }
-        if watching()
-            && !(*info).statlist.is_null()
-            && guard(|| confine::hides_statistics(relation))
-        {
-            (*info).statlist = std::ptr::null_mut();
+        if watching() {
+            guard(|| {
+                if !(*info).statlist.is_null() && confine::hides_statistics(relation) {
+                    (*info).statlist = std::ptr::null_mut();
+                }
+                shortcuts::skip_other_indexes(&*root, &mut *info);
+            });
         }
     }
 }
@@ -216,10 +220,10 @@ unsafe extern "C-unwind" fn paths(
             && (*entry).rtekind == RTEKind::RTE_RELATION
         {
             guard(|| {
-                scans::trust_parents_key(&*root, &*relation, &*entry, || {
+                scans::put_policies_first(root, &mut *relation);
+                shortcuts::trust_parents_key(&*root, &*relation, &*entry, || {
                     config::table((*entry).relid)?.parent_key()
                 });
-                scans::put_policies_first(&*root, &*relation);
             });
         }
     }
@@ -227,12 +231,19 @@ unsafe extern "C-unwind" fn paths(
 
 unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
     unsafe {
+        let mut owners = None;
         if watching() {
-            guard(|| statement::starting(&Plan::new(&*query)));
+            owners = guard(|| {
+                statement::starting(&Plan::new(&*query));
+                policies::bind(query)
+            });
         } else if server::is_parallel_worker() {
             guard(crate::limits::start_worker);
         }
         previous!(start).unwrap_or(ffi::standard_ExecutorStart)(query, flags);
+        if let Some(memory) = owners {
+            guard(|| policies::adopt(query, memory));
+        }
     }
 }
 
@@ -376,6 +387,7 @@ unsafe extern "C-unwind" fn shmem_request() {
             previous();
         }
         guard(shared::request);
+        guard(signatures::request);
     }
 }
 
@@ -385,6 +397,7 @@ unsafe extern "C-unwind" fn shmem_startup() {
             previous();
         }
         guard(shared::attach);
+        guard(signatures::attach);
     }
 }
 

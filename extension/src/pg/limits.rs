@@ -19,8 +19,6 @@ pub enum Ending {
 static ENDING: AtomicU8 = AtomicU8::new(0);
 /// The memory allowance in force, in bytes. 0 is none.
 static ALLOWANCE: AtomicU64 = AtomicU64::new(0);
-/// RLIMIT_DATA as the server was started with.
-static OUTER_LIMIT: AtomicU64 = AtomicU64::new(libc::RLIM_INFINITY);
 
 thread_local! {
     // SAFETY: timeouts are initialized before any hook of a session runs.
@@ -30,6 +28,13 @@ thread_local! {
     /// When the session must be idle again. `i64::MAX` is never.
     static DEADLINE: Cell<Option<pg_sys::TimestampTz>> = const { Cell::new(None) };
     static BUSY_SINCE: Cell<pg_sys::TimestampTz> = const { Cell::new(0) };
+    /// RLIMIT_DATA as the server was started with.
+    static OUTER_LIMIT: LazyCell<libc::rlimit> = const { LazyCell::new(|| {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: it only fills in `limit`.
+        unsafe { libc::getrlimit(libc::RLIMIT_DATA, &mut limit) };
+        limit
+    }) };
     /// What the process used before it did any work for the client.
     static BASE: LazyCell<u64> = LazyCell::new(data_size);
 }
@@ -108,32 +113,16 @@ pub fn end_session(why: Ending) {
 
 /// Makes allocations fail once the process has grown by `bytes`. 0 lifts the limit.
 pub fn limit_memory(bytes: u64) {
-    let before = ALLOWANCE.swap(bytes, Relaxed);
-    if before == bytes {
+    if ALLOWANCE.load(Relaxed) == bytes {
         return;
     }
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls only touch `limit`. The soft limit stays within what it was.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_DATA, &mut limit);
-        if before == 0 {
-            OUTER_LIMIT.store(limit.rlim_cur, Relaxed);
-        }
-        limit.rlim_cur = OUTER_LIMIT.load(Relaxed);
-        if bytes > 0 {
-            limit.rlim_cur = limit.rlim_cur.min(BASE.with(|base| **base) + bytes);
-        }
-        libc::setrlimit(libc::RLIMIT_DATA, &limit);
+    ALLOWANCE.store(bytes, Relaxed);
+    let mut limit = OUTER_LIMIT.with(|limit| **limit);
+    if bytes > 0 {
+        limit.rlim_cur = limit.rlim_cur.min(BASE.with(|base| **base) + bytes);
     }
-}
-
-/// For code that aborts the process when an allocation fails.
-pub fn unlimited<T>(work: impl FnOnce() -> T) -> T {
-    let allowance = ALLOWANCE.load(Relaxed);
-    limit_memory(0);
-    let result = work();
-    limit_memory(allowance);
-    result
+    // SAFETY: it only reads `limit`. The soft limit stays within what it was.
+    unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) };
 }
 
 fn data_size() -> u64 {
@@ -172,5 +161,9 @@ fn retry_unlimited(allocate: impl Fn() -> *mut u8) -> *mut u8 {
     if !block.is_null() {
         return block;
     }
-    unlimited(allocate)
+    let allowance = ALLOWANCE.load(Relaxed);
+    limit_memory(0);
+    let block = allocate();
+    limit_memory(allowance);
+    block
 }

@@ -36,8 +36,15 @@ fn sendable(text: String) -> String {
     text.encode_utf16().map(escape).collect()
 }
 
+/// Whether `log_min_messages` is above ERROR. In the server's log, LOG is.
+pub fn drops_errors() -> bool {
+    // SAFETY: a plain global.
+    let level = unsafe { pg_sys::log_min_messages };
+    level == pg_sys::LOG as c_int || level > PgLogLevel::ERROR as c_int
+}
+
 /// Writes one line that the client never gets, with no statement or context after it.
-pub fn write(line: &str) {
+pub fn write(line: &[u8]) {
     let line = c_string(line);
     // SAFETY: ereport, spelt out. The format is constant.
     unsafe {

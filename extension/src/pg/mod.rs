@@ -17,10 +17,13 @@ pub mod limits;
 pub mod log;
 mod parents;
 pub mod plan;
+mod policies;
 pub mod row;
-pub mod scans;
+mod scans;
 pub mod server;
 pub mod shared;
+pub mod shortcuts;
+pub mod signatures;
 pub mod sql;
 mod statistics;
 pub mod tree;
@@ -51,7 +54,9 @@ unsafe fn string(text: *const c_char) -> String {
 
 /// `text` up to its first NUL, as C would read it.
 fn c_string(text: impl AsRef<[u8]>) -> CString {
-    CString::new(text.as_ref().split(|b| *b == 0).next().unwrap_or_default()).unwrap_or_default()
+    let text = text.as_ref();
+    CStr::from_bytes_until_nul(text)
+        .map_or_else(|_| CString::new(text).unwrap_or_default(), CString::from)
 }
 
 /// `text` in the current memory context.

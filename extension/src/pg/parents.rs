@@ -3,63 +3,44 @@
 //! Such a table's policy is an EXISTS, and Postgres never turns a policy into a join: it would read
 //! everyone's rows. A copy of the EXISTS in WHERE does become one, and can only narrow the result.
 
-use std::ffi::c_void;
-
-use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use pgrx::pg_sys::{self, JoinType, Node, NodeTag, Query, RangeTblEntry};
 
-use super::{bytes, cells, ffi, items, node_as};
+use super::{bytes, cells, items, node_as};
 use crate::scopes::PARENT_ALIAS;
 
-// SAFETY, for this file: each list holds the type that parsenodes.h gives it, each cast follows a
-// tag, and the walker's frames hold no destructor.
+// SAFETY, for this file: each list holds the type that parsenodes.h gives it, and each cast follows
+// a tag.
+
+/// Whether `node` is such an EXISTS.
+pub(super) unsafe fn is_policy(node: *const Node) -> bool {
+    unsafe { parent_query(node).is_some() }
+}
 
 /// # Safety
-/// `statement` is a rewritten query that the planner is about to get, and so may be changed.
-pub(super) unsafe fn join_parents(statement: *mut Query) {
-    let mut queries: Vec<*mut Query> = Vec::new();
-    let found = (&raw mut queries).cast();
-    unsafe {
-        guarded(|| find_children(statement.cast(), found));
-        queries.into_iter().for_each(|query| join_parents_of(query));
-    }
-}
-
-/// Lists the queries that read a table with a parent, but not those inside its policy.
-unsafe extern "C-unwind" fn find_children(node: *mut Node, found: *mut c_void) -> bool {
-    unsafe {
-        if node.is_null() || parent_query(node).is_some() {
-            return false;
-        }
-        let Some(query) = node_as::<Query>(node, NodeTag::T_Query) else {
-            return ffi::expression_tree_walker(node, find_children, found);
-        };
-        if items::<RangeTblEntry>(query.rtable).any(|entry| policy(entry).is_some()) {
-            (*found.cast::<Vec<*mut Query>>()).push(node.cast());
-        }
-        ffi::query_tree_walker(node.cast(), find_children, found, 0)
-    }
-}
-
-unsafe fn join_parents_of(query: *mut Query) {
+/// `query` is part of a rewritten statement that the planner is about to get, and so may be changed.
+pub(super) unsafe fn join(query: *mut Query) {
     use pg_sys::CmdType::{CMD_DELETE, CMD_SELECT, CMD_UPDATE};
     unsafe {
+        let entries = || items::<RangeTblEntry>((*query).rtable);
         let from = (*query).jointree;
-        let is_plain = [CMD_SELECT, CMD_UPDATE, CMD_DELETE].contains(&(*query).commandType)
+        let is_plain = entries().any(|entry| policy(entry).is_some())
+            && [CMD_SELECT, CMD_UPDATE, CMD_DELETE].contains(&(*query).commandType)
             && (*query).rowMarks.is_null()
             && !has_current_of((*from).quals);
         let mut required = Vec::new();
         if is_plain {
             required_tables(from.cast(), &mut required);
         }
-        let entries = || items::<RangeTblEntry>((*query).rtable);
+        // A write that has waited for a row checks it again against the parent that it had joined,
+        // and would pass over one that has moved to another of the user's parents.
+        required.retain(|table| *table != (*query).resultRelation as usize);
         for (policy, parent) in
             required.into_iter().filter_map(|child| policy(entries().nth(child - 1)?))
         {
             // A query that names the parent most likely joins it already.
             if entries().all(|entry| entry.relid != parent) {
                 let copy = pg_sys::copyObjectImpl(std::ptr::from_ref(policy).cast()).cast();
-                parent_query(copy).inspect(|parents_query| join_parents_of(*parents_query));
+                parent_query(copy).inspect(|parents_query| join(*parents_query));
                 (*from).quals = pg_sys::make_and_qual((*from).quals, copy);
             }
         }

@@ -29,25 +29,27 @@ const FUNCTION: i32 = -0x7067_6401;
 const SET_CONFIG: i32 = -0x7067_6402;
 const CURRENT_SETTING: i32 = -0x7067_6403;
 
-pub(super) fn encode(marks: &[Mark]) -> *mut pg_sys::List {
-    marks.iter().fold(std::ptr::null_mut(), |list, mark| {
-        let (kind, value) = match *mark {
-            Mark::Function(function) => (FUNCTION, function.to_u32()),
-            Mark::SetConfig(parameter) => (SET_CONFIG, parameter.unwrap_or(0)),
-            Mark::CurrentSetting(parameter) => (CURRENT_SETTING, parameter),
-        };
-        // SAFETY: the item is allocated in the planner's context, and filled before it is listed.
-        unsafe {
-            let item =
-                pg_sys::palloc(size_of::<pg_sys::PlanInvalItem>()).cast::<pg_sys::PlanInvalItem>();
-            item.write(pg_sys::PlanInvalItem {
-                type_: NodeTag::T_PlanInvalItem,
-                cacheId: kind,
-                hashValue: value,
-            });
-            pg_sys::lappend(list, item.cast())
-        }
+pub(super) fn encode(marks: &[Mark], notes: *mut pg_sys::List) -> *mut pg_sys::List {
+    marks.iter().fold(notes, |notes, mark| match *mark {
+        Mark::Function(function) => note(notes, FUNCTION, function.to_u32()),
+        Mark::SetConfig(parameter) => note(notes, SET_CONFIG, parameter.unwrap_or(0)),
+        Mark::CurrentSetting(parameter) => note(notes, CURRENT_SETTING, parameter),
     })
+}
+
+/// Appends an item for `invalItems`.
+pub(super) fn note(notes: *mut pg_sys::List, kind: i32, value: u32) -> *mut pg_sys::List {
+    // SAFETY: the item is allocated in the planner's context, and filled before it is listed.
+    unsafe {
+        let item =
+            pg_sys::palloc(size_of::<pg_sys::PlanInvalItem>()).cast::<pg_sys::PlanInvalItem>();
+        item.write(pg_sys::PlanInvalItem {
+            type_: NodeTag::T_PlanInvalItem,
+            cacheId: kind,
+            hashValue: value,
+        });
+        pg_sys::lappend(notes, item.cast())
+    }
 }
 
 // SAFETY, for the methods below: each list holds the type that plannodes.h gives it.

@@ -1,36 +1,38 @@
 //! The ways in which the planner may scan a table that has policies.
 
-use pgrx::pg_sys::{
-    self, Node, NodeTag, Oid, PlannerInfo, RangeTblEntry, RelOptInfo, RestrictInfo,
-};
+use pgrx::pg_sys::{self, Node, NodeTag, PlannerInfo, RangeTblEntry, RelOptInfo, RestrictInfo};
 
 use super::{cells, items, node_as};
-
-/// A foreign key to the parent: its table, and for each column its number in the child and in the
-/// parent, and its operator.
-pub struct ParentKey {
-    pub parent: Oid,
-    pub columns: Vec<(i16, i16, Oid)>,
-}
 
 // SAFETY, for this file: the planner has just built the relation's paths, which a hook may change.
 // Each list holds the type that pathnodes.h gives it, and each cast follows a tag.
 
-/// Lets nothing that can fail depend on a row before the policies have passed it.
+/// Has each scan check the policies, and lets nothing that can fail depend on a row before that.
 ///
 /// Postgres runs a cheap condition ahead of a policy if no leaky function in it takes a column. But
 /// `total < 50 OR (SELECT 1 / 0 = 1)` is such a condition, and its error tells what `total` is.
-pub unsafe fn put_policies_first(planner: &PlannerInfo, relation: &RelOptInfo) {
+pub unsafe fn put_policies_first(root: *mut PlannerInfo, relation: &mut RelOptInfo) {
     unsafe {
+        let comparisons = policies_comparisons(root, relation.relid);
+        for &comparison in &comparisons {
+            let mut conditions = items::<RestrictInfo>(relation.baserestrictinfo);
+            if !conditions.any(|condition| is_same(condition.clause.cast(), comparison)) {
+                restore(root, relation, comparison);
+            }
+        }
+        let agents_level = (*root).qual_security_level;
         for cell in cells(relation.baserestrictinfo) {
             let condition = &mut *cell.ptr_value.cast::<RestrictInfo>();
-            if condition.security_level < planner.qual_security_level {
+            if condition.security_level < agents_level {
+                // What the agent has made equal to the owner gets a policy's level too.
+                let clause = condition.clause.cast();
+                let is_ours = is_probe(clause)
+                    || (comparisons.iter().any(|comparison| is_same(clause, *comparison))
+                        && has_our_shape(clause));
+                let rank = if is_ours { 1000 } else { agents_level - condition.security_level };
                 // Conditions are sorted by their level and then by this cached cost.
-                let rank = match has_our_shape(condition.clause.cast()) {
-                    true => 1000.0,
-                    false => f64::from(planner.qual_security_level - condition.security_level),
-                };
-                condition.eval_cost = pg_sys::QualCost { startup: 0.0, per_tuple: -1e-9 * rank };
+                let per_tuple = -1e-9 * f64::from(rank);
+                condition.eval_cost = pg_sys::QualCost { startup: 0.0, per_tuple };
                 condition.security_level = 0;
             }
         }
@@ -43,25 +45,81 @@ pub unsafe fn put_policies_first(planner: &PlannerInfo, relation: &RelOptInfo) {
     }
 }
 
-/// Whether a condition is a parent's probe, or compares a bare column with a constant. An agent's
-/// expression that it has made equal to the owner gets a policy's level too, but not this shape.
-unsafe fn has_our_shape(condition: *const Node) -> bool {
+/// The comparisons of columns that the policies demand, as written. A partition has its parent's.
+unsafe fn policies_comparisons(root: *mut PlannerInfo, relation: pg_sys::Index) -> Vec<*mut Node> {
     unsafe {
-        is_probe(condition)
-            || node_as::<pg_sys::OpExpr>(condition, NodeTag::T_OpExpr).is_some_and(|comparison| {
-                items::<Node>(comparison.args).all(|side| {
-                    column(side).is_some()
-                        || !pg_sys::contain_var_clause(std::ptr::from_ref(side).cast_mut())
-                })
-            })
+        let entry: &RangeTblEntry = &**(*root).simple_rte_array.add(relation as usize);
+        let parts = items::<pg_sys::List>(entry.securityQuals).flat_map(|policy| cells(policy));
+        let mut comparisons: Vec<*mut Node> = parts.map(|part| part.ptr_value.cast()).collect();
+        comparisons.retain(|part| {
+            (**part).type_ == NodeTag::T_OpExpr && pg_sys::contain_var_clause(*part)
+        });
+        let links = (*root).append_rel_array;
+        if !links.is_null()
+            && let link = links.add(relation as usize)
+            && let Some(to_parent) = (*link).as_ref()
+        {
+            let inherited = policies_comparisons(root, to_parent.parent_relid).into_iter();
+            comparisons
+                .extend(inherited.map(|it| pg_sys::adjust_appendrel_attrs(root, it, 1, link)));
+        }
+        comparisons
     }
 }
 
-unsafe fn is_probe(condition: *const Node) -> bool {
+/// Makes every scan of the relation check a comparison that the planner has taken out.
+///
+/// From `owner = ours` and the agent's `owner = x` it makes `owner = x` for each row, and `ours = x`
+/// for once. But the agent can have `x` change in mid-scan, as `current_setting` does.
+unsafe fn restore(root: *mut PlannerInfo, relation: &mut RelOptInfo, comparison: *mut Node) {
+    unsafe {
+        let (clause, none) = (comparison.cast(), std::ptr::null_mut());
+        #[cfg(feature = "pg15")]
+        let condition =
+            pg_sys::make_restrictinfo(root, clause, true, false, false, 0, none, none, none);
+        #[cfg(not(feature = "pg15"))]
+        let condition =
+            pg_sys::make_restrictinfo(root, clause, true, false, false, false, 0, none, none, none);
+        // The relation and its indexes may share one list.
+        let with_it = |list| pg_sys::lappend(pg_sys::list_copy(list), condition.cast());
+        relation.baserestrictinfo = with_it(relation.baserestrictinfo);
+        for index in cells(relation.indexlist) {
+            let index = &mut *index.ptr_value.cast::<pg_sys::IndexOptInfo>();
+            index.indrestrictinfo = with_it(index.indrestrictinfo);
+        }
+        for path in cells(relation.pathlist).iter().chain(cells(relation.partial_pathlist)) {
+            let path = path.ptr_value.cast::<pg_sys::Path>();
+            // A partial index may lack the column.
+            if (*path).pathtype == NodeTag::T_IndexOnlyScan
+                && !(*(*path.cast::<pg_sys::IndexPath>()).indexinfo).indpred.is_null()
+            {
+                (*path).pathtype = NodeTag::T_IndexScan;
+            }
+        }
+    }
+}
+
+unsafe fn is_same(a: *mut Node, b: *mut Node) -> bool {
+    a == b || unsafe { pg_sys::equal(a.cast(), b.cast()) }
+}
+
+/// Whether a comparison is of a bare column with a constant, and so cannot fail on a row.
+unsafe fn has_our_shape(condition: *const Node) -> bool {
+    unsafe {
+        node_as::<pg_sys::OpExpr>(condition, NodeTag::T_OpExpr).is_some_and(|comparison| {
+            items::<Node>(comparison.args).all(|side| {
+                column(side).is_some()
+                    || !pg_sys::contain_var_clause(std::ptr::from_ref(side).cast_mut())
+            })
+        })
+    }
+}
+
+pub(super) unsafe fn is_probe(condition: *const Node) -> bool {
     unsafe { matches!((*condition).type_, NodeTag::T_SubPlan | NodeTag::T_AlternativeSubPlan) }
 }
 
-unsafe fn column<'a>(node: *const Node) -> Option<&'a pg_sys::Var> {
+pub(super) unsafe fn column<'a>(node: *const Node) -> Option<&'a pg_sys::Var> {
     unsafe {
         let node = node_as::<pg_sys::RelabelType>(node, NodeTag::T_RelabelType)
             .map_or(node, |cast| cast.arg.cast());
@@ -83,94 +141,5 @@ unsafe fn without_intersections(bitmap: *mut Node) -> *mut Node {
             }
         }
         bitmap
-    }
-}
-
-/// Spares an index scan the probe of the parent for each row, if the scan looks its rows up by the
-/// key of a parent row that has passed the parent's own policy. It can find no other user's row.
-pub unsafe fn trust_parents_key(
-    planner: &PlannerInfo,
-    relation: &RelOptInfo,
-    entry: &RangeTblEntry,
-    key: impl FnOnce() -> Option<ParentKey>,
-) {
-    unsafe {
-        let is_lookup = |path: &&pg_sys::ListCell| {
-            node_as::<pg_sys::IndexPath>(path.ptr_value.cast(), NodeTag::T_IndexPath)
-                .is_some_and(|path| !path.path.param_info.is_null())
-        };
-        let mut lookups = cells(relation.pathlist).iter().filter(is_lookup).peekable();
-        // Ours and the permissive one, and so ours is level 0.
-        if cells(entry.securityQuals).len() != 2 || lookups.peek().is_none() {
-            return;
-        }
-        let Some(key) = key() else { return };
-        for path in lookups {
-            let path = &mut *path.ptr_value.cast::<pg_sys::IndexPath>();
-            if !is_keyed_by_parent(planner, path, relation.relid as i32, &key) {
-                continue;
-            }
-            // The scan's filter is made from this list, which the index's other paths share.
-            let index =
-                pg_sys::palloc(size_of::<pg_sys::IndexOptInfo>()).cast::<pg_sys::IndexOptInfo>();
-            index.copy_from(path.indexinfo, 1);
-            (*index).indrestrictinfo = std::ptr::null_mut();
-            for condition in cells((*path.indexinfo).indrestrictinfo)
-                .iter()
-                .map(|cell| cell.ptr_value.cast::<RestrictInfo>())
-            {
-                if (*condition).security_level == 0 && is_probe((*condition).clause.cast()) {
-                    let saved = (*condition).eval_cost.per_tuple * path.path.rows;
-                    path.path.total_cost = (path.path.total_cost - saved).max(path.indextotalcost);
-                } else {
-                    (*index).indrestrictinfo =
-                        pg_sys::lappend((*index).indrestrictinfo, condition.cast());
-                }
-            }
-            path.indexinfo = index;
-        }
-    }
-}
-
-unsafe fn is_keyed_by_parent(
-    planner: &PlannerInfo,
-    path: &pg_sys::IndexPath,
-    child: i32,
-    key: &ParentKey,
-) -> bool {
-    unsafe {
-        let entries = items::<RangeTblEntry>((*planner.parse).rtable).zip(1..);
-        let mut parents = entries.filter(|(entry, _)| {
-            entry.rtekind == pg_sys::RTEKind::RTE_RELATION
-                && entry.relid == key.parent
-                // An inheritance child could repeat another user's key, and a rule has no policy.
-                && (!entry.inh || entry.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
-                && !entry.securityQuals.is_null()
-        });
-        parents.any(|(_, parent)| {
-            key.columns.iter().all(|&(referencing, referenced, operator)| {
-                let columns = [(parent, referenced), (child, referencing)];
-                items::<pg_sys::IndexClause>(path.indexclauses)
-                    .filter(|clause| !clause.lossy)
-                    .filter_map(|clause| comparison((*clause.rinfo).clause.cast()))
-                    .any(|(used, [a, b])| {
-                        (used == operator && [a, b] == columns)
-                            || (used == pg_sys::get_commutator(operator) && [b, a] == columns)
-                    })
-            })
-        })
-    }
-}
-
-/// The operator and the two sides, as table and column, of `column op column` under their own collation.
-unsafe fn comparison(node: *const Node) -> Option<(Oid, [(i32, i16); 2])> {
-    unsafe {
-        let comparison = node_as::<pg_sys::OpExpr>(node, NodeTag::T_OpExpr)?;
-        let mut columns = items::<Node>(comparison.args).map(|side| {
-            let column = column(side)?;
-            (column.varlevelsup == 0 && column.varcollid == comparison.inputcollid)
-                .then_some((column.varno, column.varattno))
-        });
-        Some((comparison.opno, [columns.next()??, columns.next()??]))
     }
 }

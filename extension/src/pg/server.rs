@@ -34,6 +34,15 @@ pub fn database_name() -> String {
     unsafe { string(pg_sys::get_database_name(pg_sys::MyDatabaseId)) }
 }
 
+pub fn random_bytes() -> [u8; 32] {
+    let mut bytes = [0; 32];
+    // SAFETY: it fills in that many bytes.
+    if !unsafe { pg_sys::pg_strong_random(bytes.as_mut_ptr().cast(), bytes.len()) } {
+        pgrx::error!("could not generate random bytes");
+    }
+    bytes
+}
+
 /// The same on a primary and its standbys, and different in any other cluster.
 pub fn cluster_id() -> u64 {
     unsafe { pg_sys::GetSystemIdentifier() }
@@ -83,6 +92,22 @@ pub fn require_own_transaction(statement: &std::ffi::CStr) {
     }
 }
 
+/// An aborted one counts.
+pub fn is_in_transaction() -> bool {
+    unsafe { pg_sys::IsTransactionOrTransactionBlock() }
+}
+
+/// Runs `work` in a transaction, where none is open. If it fails, the caller must raise an error.
+pub fn in_own_transaction<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    unsafe {
+        let outer = pg_sys::CurrentMemoryContext;
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        pg_sys::MemoryContextSwitchTo(outer);
+    }
+    work().inspect(|_| finish_transaction())
+}
+
 /// After Execute, Query and Sync, PostgreSQL 18 reports idle with the implicit transaction still
 /// open. Its writes would be lost, and its locks outlive the deadline.
 pub fn finish_transaction() {
@@ -105,19 +130,6 @@ pub fn forget_plans() {
     unsafe { pg_sys::ResetPlanCache() }
 }
 
-/// Spares the running prepared statement a plan for each call.
-pub fn prefer_generic_plan() {
-    unsafe {
-        let name =
-            pg_sys::ActivePortal.as_ref().map_or(std::ptr::null(), |portal| portal.prepStmtName);
-        if !name.is_null()
-            && let Some(statement) = pg_sys::FetchPreparedStatement(name, false).as_ref()
-        {
-            (*statement.plansource).cursor_options |= pg_sys::CURSOR_OPT_GENERIC_PLAN as i32;
-        }
-    }
-}
-
 /// Drops cursors, advisory locks and sequence state. It needs no transaction.
 pub fn drop_session_state() {
     unsafe {
@@ -130,7 +142,10 @@ pub fn drop_session_state() {
 /// Drops temporary tables and stops listening, when the transaction commits.
 pub fn drop_session_objects() {
     unsafe {
+        // A table's row in pg_class can have toasted parts.
+        pg_sys::PushActiveSnapshot(pg_sys::GetCatalogSnapshot(pg_sys::RelationRelationId));
         pg_sys::ResetTempTableNamespace();
+        pg_sys::PopActiveSnapshot();
         guarded(|| ffi::Async_UnlistenAll());
     }
 }

@@ -1,10 +1,13 @@
 //! Shared memory: issuers' keys, and whom each backend is serving.
 
 use std::cell::{Cell, UnsafeCell};
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 
 use pg_deputy_core::Time;
 use pgrx::pg_sys;
+
+const NAME: &CStr = c"pg_deputy";
 
 /// How many key sets the server holds, over all databases.
 pub const KEY_SLOTS: usize = 64;
@@ -56,26 +59,43 @@ thread_local! {
 }
 
 pub(super) fn request() {
-    // SAFETY: called from shmem_request_hook.
-    unsafe {
-        pg_sys::RequestAddinShmemSpace(size());
-        pg_sys::RequestNamedLWLockTranche(c"pg_deputy".as_ptr(), 1);
-    }
+    request_block(NAME, size());
 }
 
 pub(super) fn attach() {
-    // SAFETY: called from shmem_startup_hook in the postmaster, whose children inherit the
-    // pointers. All zeroes is valid for both types, and the block is aligned to a cache line.
+    // SAFETY: `Keys` starts with its lock, and all zeroes is valid for the rest and for a `Seat`.
     unsafe {
-        let mut found = false;
-        let keys =
-            pg_sys::ShmemInitStruct(c"pg_deputy".as_ptr(), size(), &mut found).cast::<Keys>();
-        if !found {
-            keys.cast::<u8>().write_bytes(0, size());
-            (*keys).lock = &raw mut (*pg_sys::GetNamedLWLockTranche(c"pg_deputy".as_ptr())).lock;
-        }
+        let keys = attach_block::<Keys>(NAME, size());
         KEYS.set(Some(&*keys));
         SEATS.set(std::slice::from_raw_parts(keys.add(1).cast(), seat_count()));
+    }
+}
+
+/// For shmem_request_hook.
+pub(super) fn request_block(name: &'static CStr, size: usize) {
+    // SAFETY: Postgres copies the name.
+    unsafe {
+        pg_sys::RequestAddinShmemSpace(size);
+        pg_sys::RequestNamedLWLockTranche(name.as_ptr(), 1);
+    }
+}
+
+/// For shmem_startup_hook in the postmaster, whose children inherit the pointer. A new block is
+/// aligned to a cache line, and holds a pointer to its lock and then zeroes.
+///
+/// # Safety
+/// [`request_block`] was called with the same arguments, and such a block is a valid `T`.
+pub(super) unsafe fn attach_block<T>(name: &'static CStr, size: usize) -> *mut T {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut found = false;
+        let block = pg_sys::ShmemInitStruct(name.as_ptr(), size, &mut found);
+        if !found {
+            block.cast::<u8>().write_bytes(0, size);
+            let lock = &raw mut (*pg_sys::GetNamedLWLockTranche(name.as_ptr())).lock;
+            block.cast::<*mut pg_sys::LWLock>().write(lock);
+        }
+        block.cast()
     }
 }
 
@@ -159,7 +179,7 @@ impl Seat {
         SEATS.get().iter().filter_map(Self::read).collect()
     }
 
-    pub fn take<'a>(&self, parts: impl Iterator<Item = &'a str>) {
+    pub fn describe<'a>(&self, parts: impl Iterator<Item = &'a str>) {
         self.sequence.fetch_add(1, Ordering::Relaxed);
         fence(Ordering::Release);
         let mut length = 0;
@@ -170,9 +190,13 @@ impl Seat {
             length = (length + part.len()).min(self.text.len());
         }
         self.length.store(length as u32, Ordering::Relaxed);
-        // SAFETY: a plain global.
-        self.pid.store(unsafe { pg_sys::MyProcPid }, Ordering::Relaxed);
         self.sequence.fetch_add(1, Ordering::Release);
+    }
+
+    /// Shows the text that was last given.
+    pub fn take(&self) {
+        // SAFETY: a plain global.
+        self.pid.store(unsafe { pg_sys::MyProcPid }, Ordering::Release);
     }
 
     pub fn leave(&self) {
@@ -182,7 +206,7 @@ impl Seat {
     fn read(&self) -> Option<(i32, Vec<u8>)> {
         loop {
             let sequence = self.sequence.load(Ordering::Acquire);
-            let pid = Some(self.pid.load(Ordering::Relaxed)).filter(|pid| *pid != 0)?;
+            let pid = Some(self.pid.load(Ordering::Acquire)).filter(|pid| *pid != 0)?;
             let length = self.length.load(Ordering::Relaxed) as usize;
             let text =
                 self.text.iter().take(length).map(|cell| cell.load(Ordering::Relaxed)).collect();

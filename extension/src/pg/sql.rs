@@ -30,6 +30,8 @@ pub(super) fn is_running() -> bool {
 
 /// One of the extension's tables, if it is installed.
 pub fn own_table(name: &str) -> Option<Oid> {
+    // SAFETY: a plain getter.
+    assert!(unsafe { super::ffi::IsTransactionState() }, "the catalogs need a transaction");
     // SAFETY: plain lookups. Only the install script can have made a schema that the extension
     // was installed beside.
     catalog::is_installed().then(|| unsafe {

@@ -299,7 +299,7 @@ impl Columns<'_> {
     pub fn contains(self, column: i16) -> bool {
         let member = i32::from(column) - pg_sys::FirstLowInvalidHeapAttributeNumber;
         // SAFETY: the set is valid, and no column number makes `member` negative.
-        self.0.is_some_and(|set| unsafe { pg_sys::bms_is_member(member, set) })
+        self.0.is_some_and(|set| unsafe { ffi::bms_is_member(member, set) })
     }
 }
 

@@ -167,19 +167,9 @@ impl Explain<'_> {
 }
 
 impl<'a> Call<'a> {
-    pub fn procedure(&self) -> Oid {
-        self.0.funcid
-    }
-
     /// The procedure, and all that its arguments use.
     pub fn uses(&self) -> Vec<Use<'a>> {
         // SAFETY: a FuncExpr is an expression.
         unsafe { tree::uses(std::ptr::from_ref(self.0).cast_mut().cast()) }
-    }
-
-    /// The number of the bind value that is the first argument.
-    pub fn first_parameter(&self) -> Option<u32> {
-        // SAFETY: the arguments are nodes.
-        unsafe { tree::parameter(items::<Node>(self.0.args).next()?) }
     }
 }

@@ -1,6 +1,6 @@
 //! Who is calling: the checks and challenges of an OAuth protected resource (RFC 6750, 9449, 9728).
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use axum::Json;
 use axum::http::request::Parts;
@@ -13,7 +13,7 @@ use pg_deputy_core::scope::Scopes;
 use pg_deputy_core::secret::Secret;
 use pg_deputy_core::token::{UnverifiedToken, VerifiedToken};
 use pg_deputy_core::{Time, crypto};
-use pg_deputy_support::now;
+use pg_deputy_support::{lock, now};
 use serde_json::{Value, json};
 use url::Url;
 
@@ -188,7 +188,7 @@ impl Proofs {
         if !key.claim("nonce").map_or(is_ours, |nonce| nonce == self.nonce) {
             return Err(Denied::Nonce);
         }
-        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = lock(&self.seen);
         seen.spend(user, key.thumbprint(), key.id(), now()).map_err(|refused| match refused {
             replay::Refused::Replay => Denied::Proof(
                 "proof_replayed: a proof works once: sign a new one for each request".into(),

@@ -1,13 +1,12 @@
 //! The issuer's signing keys, kept fresh.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pg_deputy_core::jwk::KeySet;
 use pg_deputy_core::reason::{Reason, Refusal};
 use pg_deputy_core::token::{Trust, UnverifiedToken, VerifiedToken};
-use pg_deputy_support::{issuer, now};
-use tokio::sync::Mutex;
+use pg_deputy_support::{issuer, lock, now};
 use url::Url;
 
 /// How soon a withdrawn key stops working.
@@ -22,9 +21,9 @@ pub struct Issuer {
     url: Url,
     audience: String,
     subject_claim: String,
-    fetched: RwLock<Option<Arc<Fetched>>>,
+    fetched: Mutex<Option<Arc<Fetched>>>,
     /// Held during a fetch.
-    last_attempt: Mutex<Option<Instant>>,
+    last_attempt: tokio::sync::Mutex<Option<Instant>>,
 }
 
 struct Fetched {
@@ -40,8 +39,8 @@ impl Issuer {
             url,
             audience,
             subject_claim,
-            fetched: RwLock::default(),
-            last_attempt: Mutex::default(),
+            fetched: Mutex::default(),
+            last_attempt: Default::default(),
         }
     }
 
@@ -73,10 +72,8 @@ impl Issuer {
     }
 
     async fn keys(&self) -> Result<Arc<Fetched>, Refusal> {
-        let usable = || {
-            let fetched = self.fetched.read().unwrap_or_else(PoisonError::into_inner);
-            fetched.clone().filter(|fetched| fetched.at.elapsed() < MAX_AGE)
-        };
+        let usable =
+            || lock(&self.fetched).clone().filter(|fetched| fetched.at.elapsed() < MAX_AGE);
         if usable().is_none() {
             self.refresh().await;
         }
@@ -93,9 +90,7 @@ impl Issuer {
         // Before, in case the request hangs up; after, for the requests that have queued.
         *last_attempt = Some(Instant::now());
         match self.fetch().await {
-            Ok(new) => {
-                *self.fetched.write().unwrap_or_else(PoisonError::into_inner) = Some(new.into())
-            }
+            Ok(new) => *lock(&self.fetched) = Some(new.into()),
             Err(error) => tracing::warn!(error, "cannot fetch the issuer's keys"),
         }
         *last_attempt = Some(Instant::now());

@@ -6,9 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use pg_deputy_core::crypto::{self, Hash};
 use pg_deputy_core::jws::{Object, text};
 use pg_deputy_core::secret::Secret;
+use pg_deputy_support::lock;
 use tokio::sync::mpsc;
-
-use crate::lock;
 
 /// By the hash of each `client_notification_token`, so that a lookup's timing tells nothing of one.
 #[derive(Clone, Default)]

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use pg_deputy_support::lock;
+
 use crate::config;
 use crate::database::UserId;
 use crate::failure::{Cause, Failure};
-use crate::lock;
 
 const HOUR: Duration = Duration::from_secs(3600);
 

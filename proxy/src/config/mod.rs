@@ -223,7 +223,9 @@ pub enum LogFormat {
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub max_clients: NonZeroUsize,
+    pub clients_per_user: NonZeroUsize,
     pub max_message: Size,
+    memory_per_user: Option<Size>,
     pub login_timeout: Span,
     pub failed_logins: NonZeroUsize,
     pub max_waiting: NonZeroUsize,
@@ -236,11 +238,20 @@ pub struct Limits {
     pub drain_timeout: Span,
 }
 
+impl Limits {
+    pub fn memory_per_user(&self) -> usize {
+        let largest_client = self.max_message.0 + self.prepared_bytes.0;
+        self.memory_per_user.map_or((8 * largest_client).max(256 << 20), |size| size.0)
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
             max_clients: count::<10_000>(),
+            clients_per_user: count::<1000>(),
             max_message: Size(16 << 20),
+            memory_per_user: None,
             login_timeout: Span::seconds::<15>(),
             failed_logins: count::<20>(),
             max_waiting: count::<10_000>(),

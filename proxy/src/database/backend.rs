@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::Connector;
 use super::connector::Route;
 use crate::config::database_url::Target;
-use crate::relay::{ATTACH_STATEMENT, Server};
+use crate::relay::{PRESENT_STATEMENT, Server};
 use crate::wire::Stream;
 
 pub struct Backend {
@@ -52,7 +52,7 @@ impl Backend {
             };
             let proof = request.sign(key, now());
             let secret = Secret::new(connection.value(channel::OPEN_SQL, Some(&proof)).await?);
-            connection.prepare(ATTACH_STATEMENT, channel::ATTACH_SQL).await?;
+            connection.prepare(PRESENT_STATEMENT, "").await?;
             io::Result::Ok(Channel::new(&secret, &nonce))
         };
         let channel = (timeout(connector.timeout(), open_channel).await)

@@ -66,7 +66,7 @@ impl Connection {
         match parameter {
             Some(text) => {
                 build::parse(&mut messages, b"", &build::definition(sql));
-                build::call(&mut messages, b"", |out| out.extend(text.as_bytes()));
+                build::call(&mut messages, text.as_bytes());
                 messages.extend(build::SYNC);
             }
             None => build::query(&mut messages, sql),

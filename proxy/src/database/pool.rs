@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use pg_deputy_core::key::SigningKey;
+use pg_deputy_support::lock;
 use tokio::sync::oneshot;
 
 use super::queue::{Queue, UserId};
 use super::{Backend, Connector};
 use crate::config::database_url::Target;
 use crate::failure::{Cause, Failure};
-use crate::lock;
 use crate::metrics::METRICS;
 
 pub struct Pool {

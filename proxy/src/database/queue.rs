@@ -1,7 +1,9 @@
 //! Whose turn it is. Users take turns, and each user's requests are served in order.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+
+use foldhash::HashMap;
 
 /// Stands for an issuer and a subject. A collision could only make two users share their turns.
 pub type UserId = u64;

@@ -7,14 +7,13 @@ use std::sync::{Arc, Mutex};
 use pg_deputy_core::crypto::{self, Hash};
 use pg_deputy_core::scope::Scopes;
 use pg_deputy_core::secret::Secret;
-use pg_deputy_support::now;
+use pg_deputy_support::{lock, now};
 use serde_json::json;
 use tokio::sync::OnceCell;
 
 use super::Grant;
 use crate::agent::Agent;
 use crate::failure::{Cause, Failure};
-use crate::lock;
 use crate::setup::Setup;
 
 /// Two generations. When the young one is full the old one goes, and with it whatever has not

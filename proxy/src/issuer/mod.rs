@@ -11,7 +11,7 @@ use pg_deputy_core::jws::{Object, text};
 use pg_deputy_core::secret::{REDACTED, Secret, redact_jwts};
 use pg_deputy_core::{crypto, proof};
 use pg_deputy_support::issuer::{self, Metadata};
-use pg_deputy_support::now;
+use pg_deputy_support::{lock, now};
 use reqwest::header::ACCEPT;
 use reqwest::{Client, RequestBuilder, StatusCode};
 use serde_json::json;
@@ -24,7 +24,6 @@ pub use self::exchange::Grant;
 use crate::agent::{Agent, Credential};
 use crate::config::{self, AudienceParameter, Config};
 use crate::failure::{Cause, Failure};
-use crate::lock;
 
 pub const TOKEN_ENDPOINT: &str = "token_endpoint";
 pub const CIBA_ENDPOINT: &str = "backchannel_authentication_endpoint";

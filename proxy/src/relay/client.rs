@@ -1,8 +1,8 @@
 //! What belongs to a client, whichever backend serves it.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
+use foldhash::HashMap;
 use pg_deputy_core::crypto::{self, Hash};
 
 use super::sql::Kind;
@@ -84,6 +84,12 @@ impl ClientState {
 
     pub fn forget_all_named(&mut self) {
         (self.named, self.named_bytes) = Default::default();
+    }
+
+    /// About what its statements take.
+    pub fn memory(&self) -> usize {
+        let unnamed = self.unnamed.as_ref().map_or(0, |unnamed| unnamed.definition.len());
+        self.named_bytes + self.named.len() * 2 * size_of::<Statement>() + unnamed
     }
 
     /// How many named statements there are, and their size.

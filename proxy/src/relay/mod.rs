@@ -22,8 +22,8 @@ pub use self::client::ClientSettings;
 use self::client::{ABORTED, ClientState};
 use self::output::Output;
 use self::rerun::Stop;
-pub use self::server::{ATTACH_STATEMENT, Parameters, Server};
-use self::server::{Request, Run};
+use self::server::{ABSENT_STATEMENT, Request, Run};
+pub use self::server::{PRESENT_STATEMENT, Parameters, Server};
 use self::sql::{Kind, TokenUse};
 use crate::failure::{Cause, Failure};
 use crate::wire::{Buffer, Fields, Frame, FrameError, build};
@@ -137,9 +137,9 @@ impl Relay {
         if may_be_challenged || delivered.is_some() {
             self.output.record(delivered);
         }
-        build::call(server.output.tail(), ATTACH_STATEMENT, |out| seal(&self.client.settings, out));
-        server.expect_own(Request::AttachBind, &(0..0));
-        server.expect_own(Request::AttachExecute, &(0..0));
+        build::close(server.output.tail(), ABSENT_STATEMENT);
+        build::frame(server.output.tail(), b'd', |out| seal(&self.client.settings, out));
+        server.expect_own(Request::Attach, &(0..0));
         if self.is_aborted() {
             server.own_query(ABORT_SQL);
         }
@@ -203,6 +203,11 @@ impl Relay {
             Some(frame.tag)
         });
         frames.last() == Some(b'X')
+    }
+
+    /// The bytes that it keeps for the client.
+    pub fn memory(&self) -> usize {
+        self.input.capacity() + self.output.capacity() + self.client.memory()
     }
 
     pub fn parameter(&self, name: &str) -> Option<&[u8]> {

@@ -57,6 +57,10 @@ impl Output {
         self.buffer.len() >= HIGH_WATER
     }
 
+    pub(super) fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     pub fn shrink(&mut self) {
         self.buffer.shrink();
     }

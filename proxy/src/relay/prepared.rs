@@ -1,9 +1,8 @@
 //! The prepared statements on one backend, which its clients share.
 
-use std::collections::HashMap;
-use std::io::Write;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use pg_deputy_core::crypto::Hash;
 
 use super::client::{ClientSettings, Statement};
@@ -125,9 +124,10 @@ impl Slot {
     pub fn name(self) -> Name {
         let mut name = Name { bytes: [0; Name::CAPACITY], len: 0 };
         if let Self::Numbered(number) = self {
-            let mut rest = name.bytes.as_mut_slice();
-            _ = write!(rest, "pg_deputy_{number}");
-            name.len = Name::CAPACITY - rest.len();
+            for part in ["pg_deputy_", itoa::Buffer::new().format(number)] {
+                name.bytes[name.len..][..part.len()].copy_from_slice(part.as_bytes());
+                name.len += part.len();
+            }
         }
         name
     }

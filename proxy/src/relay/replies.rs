@@ -1,5 +1,6 @@
 //! The backend's messages, on their way to the client.
 
+use std::cmp::Ordering;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -104,7 +105,7 @@ impl Relay {
                 });
             }
             Request::Describe(Some(_)) => server.parameter_types = hash(body),
-            Request::AttachExecute => {
+            Request::Attach => {
                 server.run.attached = true;
                 self.trim_input(server);
             }
@@ -235,11 +236,20 @@ impl Relay {
     }
 
     /// Tells the client where this backend's parameters differ from those that it knows.
-    fn report_parameters(&mut self, server: &Server) {
-        let known = self.parameters.as_ref();
-        if known == Some(&server.parameters) || !self.output.is_live() {
+    fn report_parameters(&mut self, server: &mut Server) {
+        if let Some(known) = self.parameters.as_mut().filter(|known| **known == server.parameters) {
+            // All that are equal come to be one copy, which compares at once.
+            match Arc::as_ptr(known).cmp(&Arc::as_ptr(&server.parameters)) {
+                Ordering::Less => server.parameters = known.clone(),
+                Ordering::Greater => *known = server.parameters.clone(),
+                Ordering::Equal => {}
+            }
             return;
         }
+        if !self.output.is_live() {
+            return;
+        }
+        let known = self.parameters.as_ref();
         let mut changes = Vec::new();
         for (name, value) in server.parameters.iter() {
             if known.and_then(|known| known.get(name)) != Some(value) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::client::Statement;
 use super::prepared::Slot;
-use super::server::{ABSENT_STATEMENT, ATTACH_STATEMENT, Expected, Request, Server, Undo};
+use super::server::{ABSENT_STATEMENT, Expected, PRESENT_STATEMENT, Request, Server, Undo};
 use super::sql::{self, Kind, TokenUse};
 use super::{Event, HIGH_WATER, Interruption, Relay, sql_of};
 use crate::failure::{Cause, Failure};
@@ -162,7 +162,7 @@ impl Relay {
         let (count, bytes) = self.client.usage();
         if !name.is_empty() && self.client.statement(&name).is_some() {
             // A name that is taken on the backend too, so that any other error comes first.
-            build::parse(message.server.output.tail(), ATTACH_STATEMENT, &statement.definition);
+            build::parse(message.server.output.tail(), PRESENT_STATEMENT, &statement.definition);
             let failure =
                 about_statement("42P05", &name, "already exists", "StorePreparedStatement");
             return message.provoked("42P05", failure);

@@ -12,8 +12,8 @@ use super::prepared::{Prepared, Slot};
 use crate::failure::Failure;
 use crate::wire::{Buffer, build};
 
-/// The name under which each backend holds [`pg_deputy_core::channel::ATTACH_SQL`].
-pub const ATTACH_STATEMENT: &[u8] = b"pg_deputy_attach";
+/// Each backend has it. Parsing it again makes an error.
+pub const PRESENT_STATEMENT: &[u8] = b"pg_deputy_present";
 /// No backend has it. Describing it makes an error; closing it, a CloseComplete.
 pub(super) const ABSENT_STATEMENT: &[u8] = b"pg_deputy_absent";
 
@@ -103,8 +103,7 @@ pub(super) struct Expected {
 }
 
 pub(super) enum Request {
-    AttachBind,
-    AttachExecute,
+    Attach,
     Parse(Slot),
     Bind(Slot, Arc<Statement>),
     /// Of a statement, whose shape it reveals, or else of a portal.
@@ -263,10 +262,9 @@ impl Request {
     /// message that cannot answer this request.
     pub fn is_finished_by(&self, tag: u8) -> Option<bool> {
         match (self, tag) {
-            (Self::AttachBind | Self::Bind(..), b'2')
-            | (Self::AttachExecute, b'C')
+            (Self::Bind(..), b'2')
             | (Self::Parse(_), b'1')
-            | (Self::Close, b'3')
+            | (Self::Attach | Self::Close, b'3')
             | (Self::Describe(_), b'T' | b'n')
             | (Self::Execute { .. }, b'C' | b'I' | b's') => Some(true),
             (Self::Describe(_), b't')

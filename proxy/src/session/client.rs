@@ -10,6 +10,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio::time::{Sleep, sleep, timeout};
 
+use super::quota::Share;
 use super::registry::Registration;
 use crate::database::Backend;
 use crate::failure::{Cause, Failure};
@@ -22,6 +23,7 @@ const FAREWELL: Duration = Duration::from_secs(5);
 pub struct Client {
     pub relay: Relay,
     pub registration: Registration,
+    share: Share,
     stream: Stream,
     state: State,
     /// Runs from the first time that this transaction's replies backed up.
@@ -49,8 +51,8 @@ pub enum End {
 }
 
 impl Client {
-    pub fn new(stream: Stream, relay: Relay, registration: Registration) -> Self {
-        Self { relay, registration, stream, state: State::Open, slow_reader: None }
+    pub fn new(stream: Stream, relay: Relay, registration: Registration, share: Share) -> Self {
+        Self { relay, registration, share, stream, state: State::Open, slow_reader: None }
     }
 
     /// Relays until there is something else to do. Neither direction ever waits for the other.
@@ -87,6 +89,7 @@ impl Client {
             None => {
                 self.relay.input.shrink();
                 self.relay.output.shrink();
+                self.share.hold(self.relay.memory())?;
             }
         }
         Poll::Pending
@@ -165,7 +168,7 @@ impl Client {
         }
         match self.relay.input.poll_fill(&mut self.stream, cx) {
             Poll::Pending => Ok(false),
-            Poll::Ready(Ok(1..)) => Ok(true),
+            Poll::Ready(Ok(1..)) => Ok(self.share.hold(self.relay.memory()).map(|()| true)?),
             Poll::Ready(_) if self.relay.said_goodbye() => {
                 self.state = State::Leaving;
                 Ok(false)

@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::client::Client;
 use super::handshake::{self, Opening};
 use super::identity::Identity;
+use super::quota::Share;
 use super::registry::Registration;
 use super::{Session, log_refusal};
 use crate::agent::Agent;
@@ -43,9 +44,9 @@ pub async fn log_in(proxy: Arc<Proxy>, socket: TcpStream, peer: SocketAddr) -> O
     let mut login = Login { proxy: &proxy, setup: &setup, stream, tls, peer };
     let (agent, failure) = match packet {
         Ok(Packet::Startup(startup)) => match timeout_at(deadline, login.run(&startup)).await {
-            Ok(Ok((identity, registration))) => {
+            Ok(Ok((identity, registration, share))) => {
                 let relay = relay(&setup, &startup, &registration);
-                let client = Client::new(login.stream, relay, registration);
+                let client = Client::new(login.stream, relay, registration, share);
                 return Some(Session::new(proxy, peer, client, identity));
             }
             Ok(Err(Refused::Gone)) => return None,
@@ -90,7 +91,7 @@ enum Refused {
 }
 
 impl Login<'_> {
-    async fn run(&mut self, startup: &Startup) -> Result<(Identity, Registration), Refused> {
+    async fn run(&mut self, startup: &Startup) -> Result<(Identity, Registration, Share), Refused> {
         let (setup, limits) = (self.setup, self.setup.config.limits);
         let needs_tls = setup.config.tls.as_ref().is_some_and(|tls| tls.required)
             || !self.peer.ip().to_canonical().is_loopback();
@@ -125,7 +126,9 @@ impl Login<'_> {
         let registration =
             self.proxy.clients.register(startup.version, limits.max_clients.get())?;
         let narrowed_to = startup.narrowed_to.clone();
-        Ok((Identity::new(self.proxy, setup, agent, token, narrowed_to).await?, registration))
+        let identity = Identity::new(self.proxy, setup, agent, token, narrowed_to).await?;
+        let share = self.proxy.quotas.admit(identity.grant.user, &limits)?;
+        Ok((identity, registration, share))
     }
 
     /// A client that has no token is told where the issuer is, and connects again (RFC 7628).

@@ -5,6 +5,7 @@ mod client;
 mod handshake;
 mod identity;
 mod login;
+mod quota;
 mod registry;
 mod throttle;
 
@@ -21,6 +22,7 @@ use tokio::time::{sleep, timeout};
 use self::approvals::Approvals;
 use self::client::{Client, End, Wakeup};
 use self::identity::Identity;
+pub use self::quota::Quotas;
 pub use self::registry::Registry;
 pub use self::throttle::FailedLogins;
 use self::throttle::Renewals;

@@ -7,10 +7,10 @@ use std::task::Context;
 
 use atomic_waker::AtomicWaker;
 use pg_deputy_core::crypto;
+use pg_deputy_support::lock;
 use tokio::sync::Notify;
 
 use crate::failure::{Cause, Failure};
-use crate::lock;
 use crate::wire::startup::PROTOCOL_3_2;
 
 type ProcessId = [u8; 4];

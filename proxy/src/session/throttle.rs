@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use pg_deputy_support::lock;
+
 use crate::failure::{Cause, Failure};
-use crate::lock;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const MAX_SOURCES: usize = 100_000;

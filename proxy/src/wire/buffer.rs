@@ -50,6 +50,10 @@ impl Buffer {
         self.bytes.split_off(self.start + at)
     }
 
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
     /// Gives back the memory that a burst needed.
     pub fn shrink(&mut self) {
         self.shrink_to(IDLE_CAPACITY);

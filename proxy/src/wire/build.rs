@@ -9,7 +9,11 @@ pub fn frame(out: &mut Vec<u8>, tag: u8, body: impl FnOnce(&mut Vec<u8>)) {
 
 /// A length and a body: the form of the first packet on a connection.
 pub fn untagged(out: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
-    with_length(out, 0, body);
+    let start = out.len();
+    out.extend_from_slice(&[0; 4]);
+    body(out);
+    let len = (out.len() - start) as u32;
+    out[start..start + 4].copy_from_slice(&len.to_be_bytes());
 }
 
 pub fn text(out: &mut Vec<u8>, text: &[u8]) {
@@ -34,13 +38,12 @@ pub fn definition(sql: &str) -> Vec<u8> {
     [sql.as_bytes(), b"\0\0\0"].concat()
 }
 
-/// Binds one binary parameter to the unnamed portal, and executes that.
-pub fn call(out: &mut Vec<u8>, statement: &[u8], parameter: impl FnOnce(&mut Vec<u8>)) {
+/// Binds one binary parameter to the unnamed statement, and executes that.
+pub fn call(out: &mut Vec<u8>, parameter: &[u8]) {
     frame(out, b'B', |out| {
-        text(out, b"");
-        text(out, statement);
-        out.extend_from_slice(&[0, 1, 0, 1, 0, 1]);
-        with_length(out, 4, parameter);
+        out.extend_from_slice(&[0, 0, 0, 1, 0, 1, 0, 1]);
+        out.extend((parameter.len() as u32).to_be_bytes());
+        out.extend_from_slice(parameter);
         out.extend_from_slice(&[0, 0]);
     });
     frame(out, b'E', |out| out.extend_from_slice(&[0; 5]));
@@ -81,13 +84,4 @@ fn about_statement(out: &mut Vec<u8>, tag: u8, statement: &[u8]) {
         out.push(STATEMENT);
         text(out, statement);
     });
-}
-
-/// `uncounted` is 4 where a length does not count itself.
-fn with_length(out: &mut Vec<u8>, uncounted: usize, body: impl FnOnce(&mut Vec<u8>)) {
-    let start = out.len();
-    out.extend_from_slice(&[0; 4]);
-    body(out);
-    let len = (out.len() - start - uncounted) as u32;
-    out[start..start + 4].copy_from_slice(&len.to_be_bytes());
 }

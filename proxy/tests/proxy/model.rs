@@ -10,7 +10,7 @@ use pg_deputy_core::approval::{Challenge, Kind};
 use pg_deputy_core::channel::report;
 use pg_deputy_core::crypto;
 use pg_deputy_proxy::failure::Failure;
-use pg_deputy_proxy::relay::ATTACH_STATEMENT;
+use pg_deputy_proxy::relay::PRESENT_STATEMENT;
 use pg_deputy_proxy::wire::{Fields, Frame, build};
 
 #[derive(Default)]
@@ -40,13 +40,13 @@ enum Block {
     Aborted,
 }
 
-/// The attach's parameter that makes it fail. Any other is a number of approvals.
+/// The attach's message that makes it fail. Any other is a number of approvals.
 pub const BAD_TOKEN: u8 = 255;
 
 impl Model {
     /// `seed` sets its `vary` apart from another backend's.
     pub fn behind_relay(seed: usize) -> Self {
-        let statements = [(ATTACH_STATEMENT.to_vec(), "attach".into())].into();
+        let statements = [(PRESENT_STATEMENT.to_vec(), String::new())].into();
         Self { approvals: Some(0), statements, varying: seed << 20, ..Self::default() }
     }
 
@@ -63,7 +63,18 @@ impl Model {
         input.extend(bytes);
         let mut rest = input.as_slice();
         while let Some(frame) = Frame::parse(rest, usize::MAX).unwrap() {
-            rest = &rest[frame.raw.len()..];
+            let (mut frame, mut after) = (frame, &rest[frame.raw.len()..]);
+            // The extension answers a Close only once it has seen what follows.
+            if frame.tag == b'C' && self.approvals.is_some() && !self.skipping {
+                match (after.first(), Frame::parse(after, usize::MAX).unwrap()) {
+                    (None, _) | (Some(b'd'), None) => break,
+                    (Some(b'd'), Some(attach)) => {
+                        (frame, after) = (attach, &after[attach.raw.len()..])
+                    }
+                    _ => {}
+                }
+            }
+            rest = after;
             if self.skipping && frame.tag != b'S' {
                 continue;
             }
@@ -105,9 +116,6 @@ impl Model {
                 let name = fields.text().and(fields.text()).unwrap();
                 let sql = self.statements.get(name).ok_or(error("26000"))?.clone();
                 self.check_block(&sql)?;
-                if sql == "attach" {
-                    self.approvals = Some(fields.0[10]);
-                }
                 self.portal = Some(sql);
                 self.send(b'2', b"");
             }
@@ -126,6 +134,15 @@ impl Model {
                 let sql = self.portal.take().ok_or(error("34000"))?;
                 self.execute(&sql)?;
             }
+            b'd' if self.approvals.is_some() => {
+                assert!(self.is_idle(), "an attach came in a transaction");
+                self.approvals = fields.byte();
+                if self.approvals == Some(BAD_TOKEN) {
+                    return Err(error("28000"));
+                }
+                (self.attached, self.committed_since_attach) = (true, false);
+                self.send(b'3', b"");
+            }
             b'H' => self.flushed.append(&mut self.output),
             _ => {}
         }
@@ -134,10 +151,8 @@ impl Model {
 
     fn execute(&mut self, sql: &str) -> Result<(), Failure> {
         self.check_block(sql)?;
-        assert_eq!(self.attached, self.approvals.is_some() && sql != "attach", "for {sql}");
+        assert_eq!(self.attached, self.approvals.is_some(), "for {sql}");
         match sql {
-            "attach" if self.approvals == Some(BAD_TOKEN) => return Err(error("28000")),
-            "attach" => (self.attached, self.committed_since_attach) = (true, false),
             "begin" | "BEGIN" => self.block = Block::Open,
             "commit" => self.commit(),
             "rollback" | "ROLLBACK" => (self.writes, self.block) = (0, Block::None),

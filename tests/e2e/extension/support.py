@@ -74,8 +74,6 @@ class Channel(wire.Client):
         ((self.nonce,),) = wire.rows(self.query("SELECT deputy.nonce()"))
         self.opening = jose.proof(holder, "CHANNEL", jose.target(db.name), self.nonce)
         ((self.secret,),) = wire.rows(self.call("SELECT deputy.open_channel($1)", self.opening))
-        self.send(wire.parse("CALL deputy.channel_attach($1)", "attach"), wire.SYNC)
-        self.until_ready()
 
     def call(self, sql, *params):
         self.send(wire.parse(sql), wire.bind(params), wire.execute(), wire.SYNC)
@@ -89,13 +87,13 @@ class Channel(wire.Client):
         return _field(token) + body + hmac.digest(self.secret.encode(), signed, "sha256")
 
     def attach(self, message):
-        self.send(wire.bind([message], "attach"), wire.execute())
+        self.send(wire.close("P"), wire.message(b"d", message))
 
     def run(self, sql, sub="alice", message=None, **parts):
         """The replies to `sql` in one message, less those to the attach if it works."""
         self.attach(message or self.seal(token(sub), **parts))
         self.send(wire.FLUSH)
-        replies = self.until(b"CE")
+        replies = self.until(b"3E")
         if replies[-1].tag == b"E":
             self.send(wire.SYNC)
             return replies + self.until_ready()

@@ -1,5 +1,8 @@
 """The channel, spoken by a client that shares no code with the proxy."""
 
+import struct
+import time
+
 import pytest
 
 from e2e.extension.support import HOLDER, SIGNER, Channel, reason, token, trust
@@ -17,10 +20,10 @@ def channel(store):
 
 def test_each_transaction_brings_its_user_in_the_same_write(channel):
     for user, expected in [("alice", ALICES), ("bob", BOBS)] * 8:
-        attach = wire.bind([channel.seal(token(user))], "attach") + wire.execute()
+        attach = wire.close("P") + wire.message(b"d", channel.seal(token(user)))
         channel.send(attach, wire.query(ORDERS))
         replies = channel.until_ready()
-        assert (wire.tags(replies)[:3], wire.rows(replies)) == ("2CT", expected)
+        assert (wire.tags(replies)[:3], wire.rows(replies)) == ("3TD", expected)
 
 
 def test_the_identity_lasts_until_the_backend_is_idle(channel):
@@ -70,8 +73,8 @@ def test_a_recorded_message_fails_here_elsewhere_and_after_a_restart(start_clust
     with wire.Client(db.cluster.port, "agent", db.name) as thief:
         opening = Channel.call(thief, "SELECT deputy.open_channel($1)", first.opening)
         assert reason(opening) == "proof_nonce"
-        attach = Channel.call(thief, "CALL deputy.channel_attach($1)", recorded)
-        assert reason(attach) == "channel_message"
+        Channel.attach(thief, recorded)
+        assert wire.rows(thief.query(ORDERS)) == []
 
 
 def test_the_mac_covers_every_byte(channel):
@@ -100,6 +103,40 @@ def test_a_second_attach_cannot_replace_the_identity(channel):
     assert reason(channel.run(ORDERS, "bob")) == "already_attached"
 
 
+def test_an_attach_cannot_join_a_transaction_that_began_without_one(channel):
+    channel.query("BEGIN")
+    assert reason(channel.run(ORDERS)) == "channel_message"
+
+
+def test_a_close_with_no_message_behind_it_is_only_a_close(channel):
+    channel.send(wire.parse(ORDERS, "orders"), wire.close("S", "orders"), wire.SYNC)
+    assert wire.tags(channel.until_ready()) == "13Z"
+    channel.send(wire.message(b"d", channel.seal(token())))
+    assert wire.rows(channel.query(ORDERS)) == []
+
+
+def test_a_message_may_come_in_pieces(channel):
+    attach = wire.close("P") + wire.message(b"d", channel.seal(token()))
+    for start in range(0, 16):
+        channel.send(attach[start : start + 1])
+        time.sleep(0.005)
+    channel.send(attach[16:])
+    assert wire.rows(channel.query(ORDERS)) == ALICES
+
+
+def test_a_message_that_never_comes_does_not_hold_the_backend(store):
+    store.sql(f"ALTER DATABASE {store.name} SET deputy.transaction_timeout = '300ms'")
+    with Channel(store) as channel:
+        channel.send(wire.close("P"), b"d")
+        assert reason(channel.until(b"E")) == "transaction_timeout"
+
+
+def test_a_message_that_claims_too_much_ends_the_session(channel):
+    channel.send(wire.close("P"), b"d" + struct.pack("!i", 4 + (4 << 20) + 1))
+    assert reason(channel.until(b"E")) == "channel_message"
+    assert channel.read().is_fatal
+
+
 def test_a_proof_in_a_message_is_checked(channel):
     def with_proof(counter):
         text, nonce = token(), f"{channel.nonce}.{counter}"
@@ -111,14 +148,18 @@ def test_a_proof_in_a_message_is_checked(channel):
 
 
 def test_sql_cannot_reach_the_prepared_statements(channel):
-    assert wire.errors(channel.run("DEALLOCATE attach")) == []
-    assert channel.report("deallocate") == b"attach"
+    channel.send(wire.parse(ORDERS, "shared"))
+    channel.query("")
+    assert wire.errors(channel.run("DEALLOCATE shared")) == []
+    assert channel.report("deallocate") == b"shared"
     for sql in "DEALLOCATE ALL", "DISCARD ALL":
         assert wire.errors(channel.run(sql)) == []
         assert channel.report("deallocate") == b""
-    for sql in "PREPARE attach AS SELECT 1", "EXECUTE attach(NULL)", "EXPLAIN EXECUTE attach(NULL)":
+    for sql in "PREPARE shared AS SELECT 1", "EXECUTE shared", "EXPLAIN EXECUTE shared":
         assert reason(channel.run(sql)) == "statement_not_allowed"
-    assert wire.rows(channel.run(ORDERS, "bob")) == BOBS
+    channel.attach(channel.seal(token("bob")))
+    channel.send(wire.bind(statement="shared"), wire.execute(), wire.SYNC)
+    assert wire.rows(channel.until_ready()) == BOBS
 
 
 @pytest.mark.parametrize(
@@ -208,6 +249,6 @@ def test_the_message_stays_out_of_the_log(start_cluster):
         channel.run("SELECT 1", message=message)
         channel.run("SELECT 1", message=message)
     log = db.cluster.log()
-    assert "channel_attach" in log
+    assert "channel_replay" in log
     for secret in text[-40:], text[-40:].encode().hex(), channel.secret:
         assert secret not in log

@@ -141,6 +141,14 @@ def test_server_settings_that_would_undo_a_guard_do_not_reach_an_agent(start_clu
     assert (run(db, planner), db.sql(planner)) == ([("off", "-1")], [("on", "0")])
 
 
+def test_a_reload_cannot_silence_a_session_that_is_open(start_cluster):
+    db = load_shop(trust(start_cluster().database()))
+    with Channel(db) as channel:
+        db.cluster.configure({"log_min_messages": "fatal"})
+        channel.run("TRUNCATE orders")
+    assert [record["reason"] for record in audit(db)] == ["statement_not_allowed"]
+
+
 def test_an_agent_cannot_forge_a_record(store):
     since = log_size(store)
     forged = (

@@ -1,8 +1,11 @@
 """Tables that take their owner from a parent: good plans, and no condition on another's row."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from e2e.extension.support import attached, run, trust
+from harness import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +94,18 @@ def test_only_the_policys_own_join_stands_in_for_it(lines, sql):
 )
 def test_nothing_that_could_print_a_row_runs_on_anothers(lines, sql):
     assert run(lines, sql)
+
+
+def test_a_write_that_waits_finds_a_row_that_has_moved_to_another_parent(lines):
+    waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+    with lines.connect() as other, ThreadPoolExecutor() as threads:
+        with other.transaction():
+            other.execute("UPDATE lines SET order_id = 2 WHERE id = 2")
+            update = threads.submit(run, lines, "UPDATE lines SET n = n WHERE id = 2")
+            wait_until(lambda: lines.value(waiting))
+        changed = update.result()
+        other.execute("UPDATE lines SET order_id = 1 WHERE id = 2")
+    assert changed == 1
 
 
 def test_a_cursor_can_still_update_its_row(lines):

@@ -131,6 +131,20 @@ def test_each_kind_of_bad_token_has_its_own_reason(agent, why, make):
         orders(agent, make())
 
 
+def test_a_signature_that_another_backend_checked_serves_only_that_token_and_key(store, cluster):
+    text = token()
+    with store.agent() as first, store.agent() as second:
+        assert orders(first, text) == orders(second, text)
+        for forged in altered(text), text.rpartition(".")[0] + "." + token().rpartition(".")[2]:
+            for connection in first, second:
+                with refused("token_signature", "28000"):
+                    orders(connection, forged)
+    namesake = {"keys": [OTHER.jwk | {"kid": SIGNER.kid}]}
+    with trust(cluster.database(), jwks=namesake) as other, other.agent() as connection:
+        with refused("token_signature", "28000"):
+            orders(connection, text)
+
+
 BAD_PROOFS = [
     ("proof_malformed", {"jti": None}),
     ("proof_malformed", {"iat": None}),

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from e2e.extension.key_server import KeyServer
 from e2e.proxy.helpers import ALICE, agent, ask, pg_deputy
 from harness import ROOT, free_port
 
@@ -111,13 +112,24 @@ def test_check_finds_each_fault_and_the_manual_explains_it(configure, shop, clus
     assert "admin_url_unusable" in check(proxy, "--admin-url", shop.url("agent"))[1]
 
 
-def test_check_finds_clock_skew(configure, shop):
+def test_check_finds_what_an_issuer_lacks(configure):
+    with KeyServer() as server:
+        server.publish()
+        server.metadata["grant_types_supported"] = ["authorization_code"]
+        findings = check(configure({"issuer": {"url": server.url}}))[1]
+    assert findings["issuer_endpoint"]["severity"] == "error"
+    assert "none can verify" in findings["issuer_keys"]["problem"]
+    assert "token-exchange" in findings["issuer_feature"]["problem"]
+
+
+def test_check_finds_clock_skew_and_another_version(configure, shop):
     shop.sql("""
         ALTER FUNCTION deputy.describe RENAME TO true_description;
         CREATE FUNCTION deputy.describe() RETURNS jsonb LANGUAGE sql RETURN deputy.true_description()
-            || jsonb_build_object('now', extract(epoch FROM now()) + 600)""")
+            || jsonb_build_object('now', extract(epoch FROM now()) + 600, 'version', '0.0.1')""")
     findings = check(configure({"database": {"url": shop.url("postgres")}}))[1]
     assert findings["clock_skew"]["severity"] == "error"
+    assert "0.0.1" in findings["version_mismatch"]["problem"]
 
 
 def test_the_sql_in_a_remedy_mends_the_fault(configure, shop):

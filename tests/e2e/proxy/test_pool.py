@@ -248,6 +248,23 @@ def test_a_broken_message_ends_only_that_session(start_proxy, junk):
     assert ask(proxy.wire("bob")) == BOB
 
 
+def test_one_user_cannot_take_every_client_or_all_memory(start_proxy):
+    proxy = start_proxy(pool(2, clients_per_user=3, memory_per_user="5MB"))
+    first, second, third = (proxy.wire() for _ in range(3))
+    assert refused_login(proxy)[1].startswith("too_many_clients: this user has 3")
+    long = "SELECT 1 --" + "x" * 1_500_000
+    for client, name in (first, "a"), (first, "b"):
+        assert wire.errors(run(client, wire.parse(long, name))) == []
+    with contextlib.suppress(ConnectionError):
+        second.send(wire.query(long * 2)[:-1])
+    assert refusal(second.until_ready()) == ("FATAL", "53200", "too_much_memory")
+    assert ask(proxy.wire("bob"), long * 2) == [("1",)]
+
+    first.close()
+    wait_until(lambda: metric(proxy, "clients") <= 2, what="the client to be gone")
+    assert (ask(third, long * 2), ask(proxy.wire())) == ([("1",)], ALICE)
+
+
 def test_clients_are_limited_and_cancel_works_at_the_limit(start_proxy, shop):
     proxy = start_proxy(pool(2, max_clients=1))
     with proxy.wire() as client:

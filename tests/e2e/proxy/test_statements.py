@@ -43,7 +43,7 @@ def test_a_client_cannot_reach_what_another_left_on_the_backend(proxy):
     alice, bob = proxy.wire(), proxy.wire("bob")
     prepare(alice, "private", "SELECT 'a secret'")
     prepare(alice, "", "SELECT 'another secret'")
-    for name in ["", "private", "pg_deputy_attach", *(f"pg_deputy_{n}" for n in range(5))]:
+    for name in ["", "private", "pg_deputy_present", *(f"pg_deputy_{n}" for n in range(5))]:
         assert refusal(use(bob, name))[1] == "26000"
         assert wire.tags(run(bob, wire.close("S", name))) == "3Z"
     prepare(bob, "", "SELECT 'of the same shape'")

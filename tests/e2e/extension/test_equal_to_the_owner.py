@@ -1,0 +1,82 @@
+"""An agent says that the owner equals a value of its own, and has that value change in mid-scan.
+
+Left alone, the planner compares that value with the policy's once, and only it with each row.
+"""
+
+import pytest
+
+from e2e.extension.support import READ, WRITE, attached, run, trust
+
+CHANGING = "current_setting('application_name')"
+CHANGE = "(SELECT set_config('application_name', 'bob', true))"
+TABLES = ["plain", "indexed", "parted", "inherited", "seen"]
+
+
+@pytest.fixture(scope="module")
+def owners(cluster):
+    with cluster.database() as db:
+        trust(db).sql(f"""
+            CREATE TABLE plain (id int PRIMARY KEY, owner_sub text, secret text);
+            INSERT INTO plain SELECT n, (ARRAY['bob', 'alice'])[n % 2 + 1], 's' || n FROM generate_series(1, 6) n;
+            CREATE TABLE indexed (LIKE plain);
+            CREATE INDEX ON indexed (owner_sub, id);
+            CREATE INDEX ON indexed (secret) WHERE owner_sub = 'alice';
+            INSERT INTO indexed SELECT n, 'user' || n, '' FROM generate_series(7, 9000) n;
+            CREATE TABLE parted (LIKE plain) PARTITION BY RANGE (id);
+            CREATE TABLE upper (LIKE plain) PARTITION BY HASH (id);
+            CREATE TABLE leaf (secret text, owner_sub text, id int NOT NULL);
+            ALTER TABLE upper ATTACH PARTITION leaf FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+            ALTER TABLE parted ATTACH PARTITION upper DEFAULT;
+            CREATE TABLE inherited (LIKE plain);
+            CREATE TABLE heir () INHERITS (inherited);
+            INSERT INTO indexed TABLE plain; INSERT INTO parted TABLE plain; INSERT INTO heir TABLE plain;
+            CREATE TABLE child (id int PRIMARY KEY REFERENCES plain);
+            INSERT INTO child SELECT id FROM plain;
+            CREATE VIEW seen WITH (security_invoker) AS TABLE plain;
+            GRANT SELECT, DELETE ON seen TO deputy_agent;
+            SELECT deputy.protect(t, read => '{READ}', delete => '{WRITE}')
+            FROM unnest('{{plain,indexed,parted,inherited}}'::regclass[]) t;
+            SELECT deputy.protect('child', parent => 'plain', read => '{READ}', delete => '{WRITE}');
+            ALTER DATABASE {db.name} SET application_name = 'alice'""")
+        db.sql("VACUUM ANALYZE")
+        yield db
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT id FROM {t} WHERE owner_sub = {changing} AND owner_sub >= {change}",
+        "SELECT id FROM {t} a JOIN (SELECT {changing} x) s ON x = owner_sub AND owner_sub >= {change}",
+        "SELECT a.id FROM {t} a JOIN {t} b USING (owner_sub) WHERE b.owner_sub = {changing}"
+        " AND a.owner_sub >= {change}",
+        "SELECT c.id FROM child c JOIN {t} USING (id) WHERE owner_sub = {changing} AND owner_sub >= {change}",
+        "SELECT id FROM (TABLE {t} OFFSET 0) s WHERE owner_sub = {changing} AND owner_sub >= {change}",
+        "SELECT min(id) FROM {t} WHERE owner_sub = {changing} AND owner_sub >= {change}",
+        "SELECT id FROM {t} WHERE owner_sub = CASE WHEN true IN"
+        " (SELECT {changing} = 'alice') THEN 'alice' ELSE 'bob' END AND owner_sub >= {change}",
+        "DELETE FROM {t} WHERE owner_sub = {changing} AND owner_sub >= {change} RETURNING id",
+    ],
+)
+def test_one_statement_reaches_none_of_bobs_rows(owners, table, sql):
+    with owners.agent() as agent, attached(agent), agent.transaction(force_rollback=True):
+        found = agent.execute(sql.format(t=table, changing=CHANGING, change=CHANGE)).fetchall()
+    assert set(found) <= {(1,), (3,), (5,), (None,)}
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_a_cursor_reaches_none_of_bobs_rows(owners, table):
+    with owners.agent() as agent, attached(agent):
+        agent.execute(f"DECLARE c CURSOR FOR SELECT id FROM {table} WHERE owner_sub = {CHANGING}")
+        assert agent.execute("FETCH c").fetchall() == [(1,)]
+        agent.execute(f"SELECT {CHANGE}")
+        assert set(agent.execute("FETCH ALL c")) <= {(3,), (5,)}
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("value", ["'alice'", "deputy.owner_sub()", CHANGING])
+def test_an_honest_comparison_finds_the_users_rows(owners, table, value):
+    sql = f"SELECT secret FROM {table} WHERE owner_sub = {value} ORDER BY secret"
+    assert run(owners, sql) == [("s1",), ("s3",), ("s5",)]
+    plan = "\n".join(line for (line,) in run(owners, f"EXPLAIN {sql}"))
+    assert "Filter: ((owner_sub = $1)" in plan or "Filter: (owner_sub = $1)" in plan, plan
