@@ -8,6 +8,7 @@ from psycopg import connect
 from harness import free_port, jose, wire
 from harness.process import scratch
 
+from . import interfaces
 from .lab import A_DAY, ALICES_ITEMS, OTHER_USERS
 from .measure import Pgbench, Row, checked, figure, interleave, memory, ratio, verdict
 
@@ -37,18 +38,15 @@ def many_users(lab):
     count = lab.scaled(OTHER_USERS)
     token = lab.token("alice")
     one_user = [(row, "alice", token) for row in range(1, count + 1)]
-    sides = [_connected(lab, lab.proxy(lab.protected), u) for u in (_users(lab), one_user)]
+    proxy = partial(lab.proxy, lab.protected, limits={"clients_per_user": count})
+    sides = [_connected(lab, proxy(), users) for users in (_users(lab), one_user)]
     work = f"Point read, {count:,} users against as many connections of one"
     yield ratio(work, *interleave(lab.options, *sides), 0.9, 1.0)
 
 
 def many_tables(lab):
-    count, db = lab.scaled(1000), lab.protected_items()
-    with db.connect() as admin:
-        for n in range(1, count):
-            admin.execute(f"CREATE TABLE t{n} (owner_sub text PRIMARY KEY)")
-            admin.execute(f"SELECT deputy.protect('t{n}', read => 'read')")
-    db.sql("VACUUM ANALYZE")
+    count = lab.scaled(1000)
+    db = lab.with_tables(count)
     sides = [Pgbench(lab.cluster, lab.login(each), READ) for each in (db, lab.protected)]
     work = f"Point read, {count:,} protected tables against one"
     yield ratio(work, *interleave(lab.options, *sides), 0.95, 1.0)
@@ -245,6 +243,8 @@ EXPERIMENTS = {
     "tls": tls,
     "p99": latency,
     "approval": approval,
+    "mcp": interfaces.mcp_query,
+    "growth": interfaces.growth,
     "memory-idle": idle_clients,
     "memory-stream": slow_reader,
     "memory-tokens": distinct_tokens,

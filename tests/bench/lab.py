@@ -108,6 +108,16 @@ class Lab:
         rule = "SELECT deputy.protect('items', read => 'read', update => 'write')"
         return self.trusting(ITEMS + rule)
 
+    def with_tables(self, count):
+        """`items`, and so many more that `count` are protected."""
+        db = self.protected_items()
+        with db.connect() as admin:
+            for n in range(1, count):
+                admin.execute(f"CREATE TABLE t{n} (owner_sub text PRIMARY KEY)")
+                admin.execute(f"SELECT deputy.protect('t{n}', read => 'read')")
+        db.sql("VACUUM ANALYZE")
+        return db
+
     def trusting(self, sql=ITEMS):
         db = self.cluster.database()
         db.trust(self.issuer)

@@ -7,6 +7,7 @@ import os
 import re
 import statistics
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +59,19 @@ def figure(values, unit):
 
 def verdict(holds):
     return "met" if holds else "**missed**"
+
+
+def milliseconds(once):
+    """A side that gives the mean time of `once()`."""
+
+    def side(seconds):
+        start, count = time.monotonic(), 0
+        while (elapsed := time.monotonic() - start) < seconds:
+            once()
+            count += 1
+        return 1000 * elapsed / count
+
+    return side
 
 
 def checked(query, expected):
