@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::keys::{Issuer, IssuerRule};
 use crate::pg::catalog::{self, Function};
+use crate::pg::shortcuts::ParentKey;
 use crate::pg::sql::{self, View, argument};
 use crate::pg::{Oid, server};
 use crate::table::Table;
@@ -107,6 +108,10 @@ pub fn table(relation: Oid) -> Option<Rc<Table>> {
 /// The same, if it has been read.
 pub fn known_table(relation: Oid) -> Option<Rc<Table>> {
     CACHE.with_borrow(|cache| cache.tables.get(&relation)?.clone())
+}
+
+pub fn parent_key(relation: Oid) -> Option<ParentKey> {
+    table(relation)?.parent_key()
 }
 
 pub fn function(function: Oid) -> Option<Rc<Function>> {

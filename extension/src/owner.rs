@@ -45,7 +45,7 @@ pub fn bigint(issuer: &str, claim: Option<&str>) -> Option<i64> {
 }
 
 /// The number under which [`value`] knows this call, if `function` is one of the three.
-pub fn number(function: Oid, issuer: &str, claim: Option<&str>) -> Option<u8> {
+pub fn number(function: Oid, issuer: &str, claim: Option<&str>) -> Option<u16> {
     let kinds =
         [("owner_text", Kind::Text), ("owner_uuid", Kind::Uuid), ("owner_bigint", Kind::Bigint)];
     let (_, kind) = kinds.into_iter().find(|(name, _)| config::is_own_function(function, name))?;
@@ -53,7 +53,10 @@ pub fn number(function: Oid, issuer: &str, claim: Option<&str>) -> Option<u8> {
         let is_same = |call: &Call| {
             (call.kind, &*call.issuer, call.claim.as_deref()) == (kind, issuer, claim)
         };
-        let number = calls.iter().position(is_same).unwrap_or(calls.len()).try_into().ok()?;
+        let Ok(number) = u16::try_from(calls.iter().position(is_same).unwrap_or(calls.len()))
+        else {
+            pgrx::error!("policies have named over 65,536 issuers and claims: connect again")
+        };
         if usize::from(number) == calls.len() {
             calls.push(Call { kind, issuer: issuer.into(), claim: claim.map(Into::into) });
         }
@@ -62,7 +65,7 @@ pub fn number(function: Oid, issuer: &str, claim: Option<&str>) -> Option<u8> {
 }
 
 /// What that call returns now.
-pub fn value<'a>(number: u8) -> Value<'a> {
+pub fn value<'a>(number: u16) -> Value<'a> {
     // Making a datum allocates, and calls nothing of ours.
     CALLS.with_borrow(|calls| {
         let Call { kind, issuer, claim } = &calls[usize::from(number)];

@@ -27,9 +27,8 @@ fn check(change: &RowChange) -> Result<(), Refusal> {
     })?;
     let frame = frames::current();
     if !frame.owners_rights {
-        // Policies have held the agent's own writes. They do not hold a foreign key's.
-        if let Some(old) = change.old.filter(|_| statement::journal(|journal| journal.cascaded)) {
-            check_cascade(&table, old)?;
+        if let Some(old) = change.old {
+            check_owner(&table, old)?;
         }
         check_references(&table, change)?;
     }
@@ -96,13 +95,24 @@ fn is_users_row(table: &Table, row: Row) -> Option<bool> {
     }
 }
 
-fn check_cascade(table: &Table, old: Row) -> Result<(), Refusal> {
+/// No policy holds a foreign key's action. One has held the agent's own write, which is checked
+/// again where that needs no query.
+fn check_owner(table: &Table, old: Row) -> Result<(), Refusal> {
+    let (cascaded, owners_rights) =
+        statement::journal(|journal| (journal.cascaded, journal.owners_rights));
+    let has_parent = table.foreign_keys.iter().any(|key| key.to_parent);
     // A parent that is gone went in this transaction, and had this same check.
-    is_users_row(table, old).unwrap_or(true).then_some(()).ok_or_else(|| {
-        Reason::CascadeNotAllowed.because(format!(
-            "a foreign key would carry this change to a row of {} that is not this user's: leave the referenced row as it is",
-            table.name
-        ))
+    if (!cascaded && (owners_rights || has_parent)) || is_users_row(table, old).unwrap_or(true) {
+        return Ok(());
+    }
+    let name = &table.name;
+    Err(match cascaded {
+        true => Reason::CascadeNotAllowed.because(format!(
+            "a foreign key would carry this change to a row of {name} that is not this user's: leave the referenced row as it is"
+        )),
+        false => Reason::RuleBroken.because(format!(
+            "the policy of {name} let through a row that is not this user's: an administrator can call deputy.protect for it again"
+        )),
     })
 }
 

@@ -120,6 +120,9 @@ BEGIN
                  @> (deputy.owner_columns(rule) || rule.read_columns || rule.update_columns)
             THEN 'a column that it names is gone'
         WHEN rule.shared THEN NULL
+        -- Another server would order the agent's conditions and the policy as it likes.
+        WHEN EXISTS (SELECT FROM deputy.descendants(target) part JOIN pg_class c ON c.oid = part WHERE c.relkind = 'f')
+            THEN 'one of its parts is a foreign table'
         WHEN rule.parent IS NOT NULL AND deputy.parent_key(rule) IS NULL
             THEN 'the foreign key to its parent is gone'
         ELSE (SELECT format('the trigger "Deputy" on %s is missing or disabled', deputy.label(part))

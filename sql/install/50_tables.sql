@@ -72,6 +72,7 @@ BEGIN
     PERFORM deputy.require(base IS NOT NULL,
         'the table %s has no column %I: name its owner column with owner =>, or its parent table with parent =>',
         rule.relation::text, rule.owner_column);
+    PERFORM deputy.require(owner.attgenerated <> 'v', 'the owner column %I is virtual: make it STORED', rule.owner_column);
     WHILE (SELECT typtype = 'd' FROM pg_type WHERE oid = base) LOOP
         base := (SELECT typbasetype FROM pg_type WHERE oid = base);
     END LOOP;
@@ -119,6 +120,8 @@ BEGIN
         target::text);
     PERFORM deputy.require(false, '%s is a partition or child of %s: open that table instead', target::text, inhparent::regclass::text)
     FROM pg_inherits WHERE inhrelid = target;
+    PERFORM deputy.require(rule.shared, 'the foreign table %s is a part of %s, and no policy holds there: detach it', part::regclass::text, target::text)
+    FROM deputy.descendants(target) part JOIN pg_class c ON c.oid = part WHERE c.relkind = 'f';
     PERFORM deputy.require(false, 'the table %s has no column %I', target::text, coalesce(named, 'NULL'))
     FROM unnest(rule.read_columns || rule.update_columns) named
     WHERE NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = target AND attname = named AND attnum > 0);

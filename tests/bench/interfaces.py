@@ -30,7 +30,7 @@ def mcp_query(lab):
             assert b"SELECT %d\0" % rows in tail
 
     for rows in 1, 400, ALICES_ITEMS:
-        sql = f"SELECT * FROM items WHERE id <= {rows}"
+        sql = f"SELECT * FROM items LIMIT {rows}"
         sides = [milliseconds(partial(side, sql, rows)) for side in (through_mcp, directly)]
         work = f"MCP `query` of {rows:,} rows, against a login and that SQL (lower is better)"
         yield ratio(work.replace(" 1 rows", " 1 row"), *interleave(lab.options, *sides), unit=" ms")

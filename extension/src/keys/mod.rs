@@ -133,6 +133,10 @@ impl Issuer {
         if self.source().len() > 4000 {
             return Err("issuer, jwks_url and ca_file are longer than 4000 bytes together".into());
         }
+        // The worker would make a second fetch within a second wait.
+        if self.slot(|slot| server::now() - slot.fetched_at < 1.0) == Ok(true) {
+            return Ok(None);
+        }
         self.fetch_again();
         Ok(self
             .slot(|slot| Some(problem(slot)).filter(|_| slot.fetched_at < slot.wanted_at))

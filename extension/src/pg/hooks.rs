@@ -10,8 +10,8 @@ use pgrx::pg_sys::{self, libpq, *};
 use super::client::Startup;
 use super::plan::{Call, Plan};
 use super::{
-    client, ffi, log, policies, scans, server, shared, shortcuts, signatures, sql, statistics,
-    tree, utility,
+    client, ffi, log, policies, rechecks, scans, server, shared, shortcuts, signatures, sql,
+    statistics, tree, utility,
 };
 use crate::session::is_confined;
 use crate::{config, confine, frames, scrub, session, statement};
@@ -146,7 +146,10 @@ unsafe extern "C-unwind" fn plan(
             options &= !(CURSOR_OPT_PARALLEL_OK as c_int);
         }
         let planned = planner(query, text, options, params);
-        guard(|| (*planned).invalItems = list_concat((*planned).invalItems, marks));
+        guard(|| {
+            (*planned).invalItems = list_concat((*planned).invalItems, marks);
+            rechecks::put_policies_first(&*planned, |table| config::parent_key(table).is_some());
+        });
         planned
     }
 }
@@ -221,9 +224,7 @@ unsafe extern "C-unwind" fn paths(
         {
             guard(|| {
                 scans::put_policies_first(root, &mut *relation);
-                shortcuts::trust_parents_key(&*root, &*relation, &*entry, || {
-                    config::table((*entry).relid)?.parent_key()
-                });
+                shortcuts::trust_parents_key(&*root, &*relation, &*entry, config::parent_key);
             });
         }
     }

@@ -18,6 +18,7 @@ pub mod log;
 mod parents;
 pub mod plan;
 mod policies;
+mod rechecks;
 pub mod row;
 mod scans;
 pub mod server;

@@ -15,7 +15,7 @@ use super::{ffi, items, node_as, parents, plan, tree};
 use crate::{config, owner};
 
 /// A plan's note that a bind value stands for a call. The call's number is added to it.
-const OWNER: i32 = -0x7067_6600;
+const OWNER: i32 = -0x7069_0000;
 
 // SAFETY, for this file: each list holds the type that its header gives it, each cast follows a
 // tag, and the walkers' frames hold no destructor.
@@ -28,7 +28,7 @@ struct Survey {
     /// The highest number of a bind value that the statement has or uses.
     last_parameter: i32,
     /// The calls that have become the bind values after that one.
-    calls: Vec<u8>,
+    calls: Vec<u16>,
 }
 
 /// Returns the notes that must go into the plan's `invalItems`.
@@ -71,7 +71,7 @@ pub(super) unsafe fn bind(query: *mut pg_sys::QueryDesc) -> Option<pg_sys::Memor
         let notes = || {
             items::<pg_sys::PlanInvalItem>((*(*query).plannedstmt).invalItems).filter_map(|note| {
                 Some((
-                    u8::try_from(note.cacheId.checked_sub(OWNER)?).ok()?,
+                    u16::try_from(note.cacheId.checked_sub(OWNER)?).ok()?,
                     note.hashValue as usize,
                 ))
             })

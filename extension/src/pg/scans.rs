@@ -15,8 +15,14 @@ pub unsafe fn put_policies_first(root: *mut PlannerInfo, relation: &mut RelOptIn
     unsafe {
         let comparisons = policies_comparisons(root, relation.relid);
         for &comparison in &comparisons {
-            let mut conditions = items::<RestrictInfo>(relation.baserestrictinfo);
-            if !conditions.any(|condition| is_same(condition.clause.cast(), comparison)) {
+            let is_there = |relation: &RelOptInfo| {
+                items::<RestrictInfo>(relation.baserestrictinfo)
+                    .any(|condition| is_same(condition.clause.cast(), comparison))
+            };
+            if !is_there(relation) {
+                take_back_value(&*root, relation, comparison, &comparisons);
+            }
+            if !is_there(relation) {
                 restore(root, relation, comparison);
             }
         }
@@ -67,10 +73,68 @@ unsafe fn policies_comparisons(root: *mut PlannerInfo, relation: pg_sys::Index) 
     }
 }
 
-/// Makes every scan of the relation check a comparison that the planner has taken out.
-///
-/// From `owner = ours` and the agent's `owner = x` it makes `owner = x` for each row, and `ours = x`
-/// for once. But the agent can have `x` change in mid-scan, as `current_setting` does.
+/// From `owner = ours` and the agent's `owner = x` the planner makes `owner = x` for each row, and
+/// `ours = x` for once. But the agent can have `x` change in mid-scan, as `current_setting` does.
+/// This puts `ours` in its place, and so also in the keys of index scans, which share the condition.
+unsafe fn take_back_value(
+    planner: &PlannerInfo,
+    relation: &RelOptInfo,
+    comparison: *mut Node,
+    policies: &[*mut Node],
+) {
+    unsafe {
+        let Some((policy, column, ours)) = column_and_value(comparison) else { return };
+        let families = |equality: &pg_sys::OpExpr| {
+            pg_sys::get_mergejoin_opfamilies(equality.opno).cast::<Node>()
+        };
+        for cell in cells(relation.baserestrictinfo) {
+            let condition = &mut *cell.ptr_value.cast::<RestrictInfo>();
+            let Some((derived, same, theirs)) = column_and_value(condition.clause.cast()) else {
+                continue;
+            };
+            // One column, under one notion of equality, is in only one class of equal things.
+            if condition.security_level < planner.qual_security_level
+                && is_same(column, same)
+                && derived.inputcollid == policy.inputcollid
+                && !families(policy).is_null()
+                && is_same(families(derived), families(policy))
+                && !policies.iter().any(|other| is_same(*other, condition.clause.cast()))
+            {
+                // The operator stays, since an index may know no other.
+                let value = pg_sys::coerce_to_target_type(
+                    std::ptr::null_mut(),
+                    ours,
+                    pg_sys::exprType(ours),
+                    pg_sys::exprType(theirs),
+                    -1,
+                    pg_sys::CoercionContext::COERCION_ASSIGNMENT,
+                    pg_sys::CoercionForm::COERCE_IMPLICIT_CAST,
+                    -1,
+                );
+                if !value.is_null() {
+                    let copy =
+                        pg_sys::copyObjectImpl(condition.clause.cast()).cast::<pg_sys::OpExpr>();
+                    (*(*(*copy).args).elements.add(1)).ptr_value = value.cast();
+                    condition.clause = copy.cast();
+                }
+            }
+        }
+    }
+}
+
+/// The parts of `expression op constant`.
+unsafe fn column_and_value<'a>(
+    node: *mut Node,
+) -> Option<(&'a pg_sys::OpExpr, *mut Node, *mut Node)> {
+    unsafe {
+        let comparison = node_as::<pg_sys::OpExpr>(node, NodeTag::T_OpExpr)?;
+        let [left, right] = cells(comparison.args) else { return None };
+        let (left, right) = (left.ptr_value.cast(), right.ptr_value.cast());
+        (!pg_sys::contain_var_clause(right)).then_some((comparison, left, right))
+    }
+}
+
+/// Adds a comparison that the planner has taken out to the filter of every scan of the relation.
 unsafe fn restore(root: *mut PlannerInfo, relation: &mut RelOptInfo, comparison: *mut Node) {
     unsafe {
         let (clause, none) = (comparison.cast(), std::ptr::null_mut());

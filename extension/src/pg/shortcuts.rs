@@ -5,7 +5,7 @@ use pgrx::pg_sys::{
 };
 
 use super::scans::{column, is_probe};
-use super::{cells, items, node_as};
+use super::{cells, items, node_as, server};
 
 /// A foreign key to the parent: its table, and for each column its number in the child and in the
 /// parent, and its operator.
@@ -74,7 +74,7 @@ pub unsafe fn trust_parents_key(
     planner: &PlannerInfo,
     relation: &RelOptInfo,
     entry: &RangeTblEntry,
-    key: impl FnOnce() -> Option<ParentKey>,
+    key_of: fn(Oid) -> Option<ParentKey>,
 ) {
     unsafe {
         let is_lookup = |path: &&pg_sys::ListCell| {
@@ -82,11 +82,14 @@ pub unsafe fn trust_parents_key(
                 .is_some_and(|path| !path.path.param_info.is_null())
         };
         let mut lookups = cells(relation.pathlist).iter().filter(is_lookup).peekable();
-        // Ours and the permissive one, and so ours is level 0.
-        if cells(entry.securityQuals).len() != 2 || lookups.peek().is_none() {
+        // For the agent's own role, two are ours and the permissive one, which is simply true.
+        if cells(entry.securityQuals).len() != 2
+            || lookups.peek().is_none()
+            || !is_read_as_agent(relation)
+        {
             return;
         }
-        let Some(key) = key() else { return };
+        let Some(key) = key_of(entry.relid) else { return };
         for path in lookups {
             let path = &mut *path.ptr_value.cast::<pg_sys::IndexPath>();
             if !is_keyed_by_parent(planner, path, relation.relid as i32, &key) {
@@ -114,6 +117,11 @@ pub unsafe fn trust_parents_key(
     }
 }
 
+/// A SECURITY DEFINER function, or a view in the owner's code, has another role's policies.
+fn is_read_as_agent(relation: &RelOptInfo) -> bool {
+    relation.userid == Oid::INVALID && server::current_role() == server::login_role()
+}
+
 unsafe fn is_keyed_by_parent(
     planner: &PlannerInfo,
     path: &pg_sys::IndexPath,
@@ -130,16 +138,18 @@ unsafe fn is_keyed_by_parent(
                 && !entry.securityQuals.is_null()
         });
         parents.any(|(_, parent)| {
-            key.columns.iter().all(|&(referencing, referenced, operator)| {
-                let columns = [(parent, referenced), (child, referencing)];
-                items::<pg_sys::IndexClause>(path.indexclauses)
-                    .filter(|clause| !clause.lossy)
-                    .filter_map(|clause| comparison((*clause.rinfo).clause.cast()))
-                    .any(|(used, [a, b])| {
-                        (used == operator && [a, b] == columns)
-                            || (used == pg_sys::get_commutator(operator) && [b, a] == columns)
-                    })
-            })
+            let scanned = (*planner.simple_rel_array.add(parent as usize)).as_ref();
+            scanned.is_some_and(is_read_as_agent)
+                && key.columns.iter().all(|&(referencing, referenced, operator)| {
+                    let columns = [(parent, referenced), (child, referencing)];
+                    items::<pg_sys::IndexClause>(path.indexclauses)
+                        .filter(|clause| !clause.lossy)
+                        .filter_map(|clause| comparison((*clause.rinfo).clause.cast()))
+                        .any(|(used, [a, b])| {
+                            (used == operator && [a, b] == columns)
+                                || (used == pg_sys::get_commutator(operator) && [b, a] == columns)
+                        })
+                })
         })
     }
 }

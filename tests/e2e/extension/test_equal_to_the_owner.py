@@ -3,6 +3,8 @@
 Left alone, the planner compares that value with the policy's once, and only it with each row.
 """
 
+import re
+
 import pytest
 
 from e2e.extension.support import READ, WRITE, attached, run, trust
@@ -79,4 +81,21 @@ def test_an_honest_comparison_finds_the_users_rows(owners, table, value):
     sql = f"SELECT secret FROM {table} WHERE owner_sub = {value} ORDER BY secret"
     assert run(owners, sql) == [("s1",), ("s3",), ("s5",)]
     plan = "\n".join(line for (line,) in run(owners, f"EXPLAIN {sql}"))
-    assert "Filter: ((owner_sub = $1)" in plan or "Filter: (owner_sub = $1)" in plan, plan
+    compared = set(re.findall(r"owner_sub = (.\w+)", plan))
+    assert compared == {"$1"} or "using indexed_secret_idx" in plan, plan
+
+
+@pytest.mark.parametrize("kind", ["smallint", "int", "bigint"])
+def test_an_owner_of_another_type_than_the_policys_value(trusting, kind):
+    trusting.sql(f"""
+        CREATE TABLE t (owner_sub {kind}, n int);
+        INSERT INTO t SELECT n % 5000, n FROM generate_series(1, 5000) n;
+        CREATE INDEX ON t (owner_sub);
+        SELECT deputy.protect('t', read => '{READ}');
+        ANALYZE t;
+        ALTER DATABASE {trusting.name} SET application_name = '7'""")
+    sql = f"SELECT n FROM t WHERE owner_sub = {CHANGING}::int"
+    assert run(trusting, sql, sub="7") == [(7,)]
+    assert run(trusting, sql, sub="9" * 12) == []
+    (key,) = [line for (line,) in run(trusting, f"EXPLAIN {sql}") if "Index Cond" in line]
+    assert "$1" in key and "current_setting" not in key

@@ -349,3 +349,55 @@ def test_another_users_value_cannot_decide_whether_a_second_index_is_read(trusti
             return "fails"
 
     assert outcome(4710) == outcome(4711)
+
+
+@pytest.mark.parametrize("table", ["people", "relatives"])
+@pytest.mark.parametrize("shunned", ["enable_indexscan", "enable_bitmapscan"])
+def test_a_recheck_does_not_compute_the_agents_key_for_anothers_row(trusting, table, shunned):
+    trusting.sql(f"""
+        CREATE TABLE people (id int PRIMARY KEY, owner_sub text, ssn int);
+        INSERT INTO people SELECT n, CASE n WHEN 1 THEN 'alice' ELSE 'bob' END, n * 2 FROM generate_series(1, 9000) n;
+        CREATE TABLE relatives (id int REFERENCES people, ssn int);
+        INSERT INTO relatives SELECT id, ssn FROM people;
+        CREATE INDEX ON {table} USING hash (ssn);
+        SELECT deputy.protect('people', read => '{READ}');
+        SELECT deputy.protect('relatives', parent => 'people', read => '{READ}');
+        ANALYZE;
+        ALTER DATABASE {trusting.name} SET application_name = '1';
+        ALTER DATABASE {trusting.name} SET {shunned} = off""")
+    # The key is right the first time, and divides by zero from then on.
+    key = (
+        "CASE WHEN 1 / current_setting('application_name')::int = 1"
+        " THEN (SELECT {} + 0 * length(set_config('application_name', '0', true))) END"
+    )
+    guess = f"SELECT 1 FROM {table} WHERE ssn = {key}"
+    assert f"{table}_ssn_idx" in str(run(trusting, "EXPLAIN " + guess.format(4710)))
+    assert run(trusting, guess.format(4710)) == run(trusting, guess.format(4711)) == []
+    honest = f"SELECT ssn FROM {table} WHERE ssn = 1 + current_setting('application_name')::int"
+    assert run(trusting, honest) == [(2,)]
+
+
+def test_a_policy_that_has_been_widened_lets_no_write_reach_anothers_row(trusting):
+    trusting.sql(f"""
+        CREATE TABLE t (owner_sub text);
+        INSERT INTO t VALUES ('bob');
+        SELECT deputy.protect('t', update => '{READ}', delete => '{READ}');
+        ALTER POLICY deputy_owner ON t USING (true)""")
+    for sql in "DELETE FROM t", "UPDATE t SET owner_sub = 'alice'":
+        with refused("rule_broken"):
+            run(trusting, sql)
+    assert trusting.sql("TABLE t") == [("bob",)]
+
+
+def test_a_foreign_table_cannot_be_a_part_of_a_protected_one(trusting):
+    protect = f"SELECT deputy.protect('t', read => '{READ}')"
+    trusting.sql(f"""
+        CREATE TABLE t (owner_sub text) PARTITION BY LIST (owner_sub);
+        {protect};
+        CREATE EXTENSION file_fdw;
+        CREATE SERVER files FOREIGN DATA WRAPPER file_fdw;
+        CREATE FOREIGN TABLE outside PARTITION OF t DEFAULT SERVER files OPTIONS (filename '/dev/null')""")
+    with refused("rule_broken", saying="foreign table"):
+        run(trusting, "TABLE t LIMIT 0")
+    with pytest.raises(psycopg.Error, match="detach it"):
+        trusting.sql(protect)

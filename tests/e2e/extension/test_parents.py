@@ -96,6 +96,24 @@ def test_nothing_that_could_print_a_row_runs_on_anothers(lines, sql):
     assert run(lines, sql)
 
 
+def test_another_roles_policy_is_not_taken_for_the_probe(lines):
+    with lines.connect() as admin, lines.agent() as agent:
+        admin.execute("""
+            CREATE ROLE clerk;
+            GRANT SELECT ON orders, lines TO clerk;
+            CREATE POLICY early ON orders AS RESTRICTIVE TO clerk USING (id < 3);
+            CREATE POLICY few ON lines AS RESTRICTIVE TO clerk
+                USING (EXISTS (SELECT FROM orders WHERE orders.id = lines.id));
+            CREATE FUNCTION counted() RETURNS bigint LANGUAGE sql SECURITY DEFINER
+                AS 'SELECT count(*) FROM orders o JOIN lines l ON l.order_id = o.id WHERE o.id < 3';
+            ALTER FUNCTION counted OWNER TO clerk;
+            SELECT deputy.allow_function('counted()')""")
+        with attached(agent):
+            counted = agent.execute("SELECT counted()").fetchone()
+        admin.execute("DROP OWNED BY clerk; DROP ROLE clerk")
+    assert counted == (1,)
+
+
 def test_a_write_that_waits_finds_a_row_that_has_moved_to_another_parent(lines):
     waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
     with lines.connect() as other, ThreadPoolExecutor() as threads:
