@@ -45,8 +45,7 @@ class Twins:
                 history.append(
                     f"{str([m[:1] + m[5:] for m in step])[:3000]} -> {tags_of(expected)}"
                 )
-                if any(reply[0] == b"E" and reply[1][1] == "XX000" for reply in expected):
-                    # Postgres 18 loses track of a pipeline that has a Query just before its Sync.
+                if self._has_lost_track(peers[0], expected):
                     return tags
                 assert agree(expected, actual), explain(history, expected, actual)
                 tags += tags_of(expected)
@@ -55,6 +54,19 @@ class Twins:
         expected, actual = (admin.execute(ALICES_ROWS).fetchall() for admin in self._admins)
         assert actual == expected, "\n".join([*history, f"plain: {expected}", f"proxy: {actual}"])
         return tags
+
+    def _has_lost_track(self, plain, replies):
+        """Postgres 18 does, of a pipeline that has a Query just before its Sync.
+
+        It then fails with an internal error, or reports idle and has not committed.
+        """
+        if self.plain.cluster.version < 18:
+            return False
+        pid = int.from_bytes(plain.client.key[:4])
+        state = "SELECT state FROM pg_stat_activity WHERE pid = %s"
+        return any(reply[0] == b"E" and reply[1][1] == "XX000" for reply in replies) or (
+            plain.is_idle and self._admins[0].execute(state, [pid]).fetchone() != ("idle",)
+        )
 
     def reset(self):
         for admin in self._admins:
