@@ -98,6 +98,16 @@ def test_a_channel_is_the_only_way_in_once_it_is_open(channel):
     assert reason(channel.call("SELECT deputy.open_channel($1)", proof)) == "channel_only"
 
 
+def test_the_attach_itself_refuses_a_known_token_that_has_been_revoked(store, channel):
+    text = token()
+    for _ in range(2):
+        assert wire.rows(channel.run(ORDERS, message=channel.seal(text))) == ALICES
+    store.sql("SELECT deputy.revoke(subject => 'alice')")
+    channel.attach(channel.seal(text))
+    channel.send(wire.SYNC)
+    assert reason(channel.until_ready()) == "token_revoked"
+
+
 def test_a_second_attach_cannot_replace_the_identity(channel):
     channel.run("BEGIN")
     assert reason(channel.run(ORDERS, "bob")) == "already_attached"
@@ -197,8 +207,9 @@ def test_a_rolled_back_setting_is_reported_as_gone(channel):
 
 def test_forbidden_and_bad_startup_settings_fail_the_attach_and_leave_nothing(channel):
     assert reason(channel.run(ORDERS, startup=b"role\0postgres\0")) == "setting_not_allowed"
-    (error,) = wire.errors(channel.run(ORDERS, startup=b"datestyle\0German\0timezone\0Mars\0"))
-    assert error["C"] == "22023"
+    for _ in range(2):
+        (error,) = wire.errors(channel.run(ORDERS, startup=b"datestyle\0German\0timezone\0Mars\0"))
+        assert error["C"] == "22023"
     assert wire.rows(channel.run("SHOW datestyle", "bob")) == [("ISO, MDY",)]
 
 

@@ -99,3 +99,15 @@ def test_an_owner_of_another_type_than_the_policys_value(trusting, kind):
     assert run(trusting, sql, sub="9" * 12) == []
     (key,) = [line for (line,) in run(trusting, f"EXPLAIN {sql}") if "Index Cond" in line]
     assert "$1" in key and "current_setting" not in key
+
+
+@pytest.mark.parametrize("policy", ["org = {}", "{} = org"])
+def test_a_policy_of_the_administrators_is_held_to_as_well(trusting, policy):
+    trusting.sql(f"""
+        CREATE TABLE t (owner_sub text, org text);
+        INSERT INTO t VALUES ('alice', 'acme'), ('alice', 'bob');
+        SELECT deputy.protect('t', read => '{READ}');
+        CREATE POLICY own ON t AS RESTRICTIVE USING ({policy.format("(SELECT deputy.claims() ->> 'org')")});
+        ALTER DATABASE {trusting.name} SET application_name = 'acme'""")
+    sql = f"SELECT org, {CHANGE} FROM t WHERE org = {CHANGING}"
+    assert run(trusting, sql, org="acme") == [("acme", "bob")]
