@@ -401,3 +401,13 @@ def test_a_foreign_table_cannot_be_a_part_of_a_protected_one(trusting):
         run(trusting, "TABLE t LIMIT 0")
     with pytest.raises(psycopg.Error, match="detach it"):
         trusting.sql(protect)
+
+
+def test_a_virtual_column_cannot_be_the_owner(trusting):
+    """PostgreSQL has them from 18 on."""
+    with pytest.raises(
+        psycopg.Error, match="make it STORED" if trusting.cluster.version >= 18 else "syntax"
+    ):
+        trusting.sql(f"""
+            CREATE TABLE t (name text, owner_sub text GENERATED ALWAYS AS (lower(name)) VIRTUAL);
+            SELECT deputy.protect('t', read => '{READ}')""")
