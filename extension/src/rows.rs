@@ -28,7 +28,7 @@ fn check(change: &RowChange) -> Result<(), Refusal> {
     let frame = frames::current();
     if !frame.owners_rights {
         if let Some(old) = change.old {
-            check_owner(&table, old)?;
+            check_owner(&table, old, change.at_commit)?;
         }
         check_references(&table, change)?;
     }
@@ -96,13 +96,14 @@ fn is_users_row(table: &Table, row: Row) -> Option<bool> {
 }
 
 /// No policy holds a foreign key's action. One has held the agent's own write, which is checked
-/// again where that needs no query.
-fn check_owner(table: &Table, old: Row) -> Result<(), Refusal> {
+/// again where that needs no query. By the commit, it is no longer known with whose rights it ran.
+fn check_owner(table: &Table, old: Row, at_commit: bool) -> Result<(), Refusal> {
     let (cascaded, owners_rights) =
         statement::journal(|journal| (journal.cascaded, journal.owners_rights));
     let has_parent = table.foreign_keys.iter().any(|key| key.to_parent);
+    let is_due = cascaded || !(owners_rights || has_parent || at_commit);
     // A parent that is gone went in this transaction, and had this same check.
-    if (!cascaded && (owners_rights || has_parent)) || is_users_row(table, old).unwrap_or(true) {
+    if !is_due || is_users_row(table, old).unwrap_or(true) {
         return Ok(());
     }
     let name = &table.name;

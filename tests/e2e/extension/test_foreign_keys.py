@@ -110,3 +110,15 @@ def test_a_cascade_that_breaks_a_constraint_does_not_print_the_row(folders):
     sqlstate, text = failure(folders, "DELETE FROM folders")
     assert sqlstate == "23502"
     assert "bob-secret" not in text
+
+
+def test_the_owners_code_can_change_anothers_row_that_has_a_deferred_key(trusting):
+    trusting.sql("""
+        CREATE TABLE t (id int PRIMARY KEY, owner_sub text, n int, next int REFERENCES t INITIALLY DEFERRED);
+        SELECT deputy.protect('t', read => 'orders:read');
+        INSERT INTO t VALUES (1, 'bob', 0, NULL);
+        CREATE FUNCTION credit() RETURNS int LANGUAGE sql SECURITY DEFINER
+            AS 'UPDATE t SET n = n + 1 RETURNING 1';
+        SELECT deputy.allow_function('credit()')""")
+    assert run(trusting, "SELECT credit()") == [(1,)]
+    assert trusting.value("SELECT n FROM t") == 1
