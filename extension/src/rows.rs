@@ -83,7 +83,7 @@ fn operations(table: &Table, change: &RowChange) -> Vec<Operation> {
 
 /// `None` if its parent is gone.
 fn is_users_row(table: &Table, row: Row) -> Option<bool> {
-    match table.foreign_keys.iter().find(|key| key.to_parent) {
+    match table.key_to_parent() {
         Some(key) => {
             values(table, &key.columns, row).map_or(Some(false), |values| is_users(key, &values))
         }
@@ -100,7 +100,7 @@ fn is_users_row(table: &Table, row: Row) -> Option<bool> {
 fn check_owner(table: &Table, old: Row, at_commit: bool) -> Result<(), Refusal> {
     let (cascaded, owners_rights) =
         statement::journal(|journal| (journal.cascaded, journal.owners_rights));
-    let has_parent = table.foreign_keys.iter().any(|key| key.to_parent);
+    let has_parent = table.key_to_parent().is_some();
     let is_due = cascaded || !(owners_rights || has_parent || at_commit);
     // A parent that is gone went in this transaction, and had this same check.
     if !is_due || is_users_row(table, old).unwrap_or(true) {

@@ -77,8 +77,12 @@ impl Table {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    pub fn key_to_parent(&self) -> Option<&ForeignKey> {
+        self.foreign_keys.iter().find(|key| key.to_parent)
+    }
+
     pub fn parent_key(&self) -> Option<ParentKey> {
-        let key = self.foreign_keys.iter().find(|key| key.to_parent)?;
+        let key = self.key_to_parent()?;
         Some(ParentKey { parent: key.target, columns: key.numbers.clone() })
     }
 

@@ -83,6 +83,14 @@ unsafe fn items<'a, T: 'a>(list: *const pg_sys::List) -> impl Iterator<Item = &'
     unsafe { cells(list).iter().filter_map(|cell| cell.ptr_value.cast::<T>().as_ref()) }
 }
 
+/// A list of pointers to `items`, in the current memory context.
+fn list_of<'a, T: 'a>(items: impl Iterator<Item = &'a T>) -> *mut pg_sys::List {
+    items.fold(std::ptr::null_mut(), |list, item| {
+        // SAFETY: the list is NIL or our own, and lappend only stores the pointer.
+        unsafe { pg_sys::lappend(list, std::ptr::from_ref(item).cast_mut().cast()) }
+    })
+}
+
 /// `node` as a `T`, if it has that tag.
 ///
 /// # Safety

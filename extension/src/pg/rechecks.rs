@@ -5,7 +5,7 @@
 use pgrx::pg_sys::{self, List, Node, NodeTag, Oid, Plan};
 
 use super::scans::{column, is_probe};
-use super::{cells, items, node_as};
+use super::{cells, items, list_of, node_as};
 
 // SAFETY, for this file: the planner has just made the plan, so it may be changed. Each list holds
 // the type that plannodes.h gives it, and each cast follows a tag.
@@ -70,10 +70,7 @@ unsafe fn reordered(recheck: *mut List, filter: *mut List, probes: bool) -> *mut
             items::<Node>(recheck).partition(|part| is_inert(part));
         let policies = items::<Node>(filter).filter(|part| is_plain_comparison(part));
         let probe = items::<Node>(filter).find(|part| probes && is_probe(*part));
-        let parts = inert.into_iter().chain(policies).chain(probe).chain(others);
-        parts.fold(std::ptr::null_mut(), |list, part| {
-            pg_sys::lappend(list, std::ptr::from_ref(part).cast_mut().cast())
-        })
+        list_of(inert.into_iter().chain(policies).chain(probe).chain(others))
     }
 }
 

@@ -5,7 +5,7 @@ use pgrx::pg_sys::{
 };
 
 use super::scans::{column, is_probe};
-use super::{cells, items, node_as, server};
+use super::{cells, items, list_of, node_as, server};
 
 /// A foreign key to the parent: its table, and for each column its number in the child and in the
 /// parent, and its operator.
@@ -40,9 +40,7 @@ pub unsafe fn skip_other_indexes(planner: &PlannerInfo, relation: &mut RelOptInf
         if items(relation.indexlist).any(|index| is_named(&index)) {
             // Unique ones also prove things about the result.
             let kept = items::<pg_sys::IndexOptInfo>(relation.indexlist).filter(|it| it.unique);
-            relation.indexlist = kept.fold(std::ptr::null_mut(), |list, index| {
-                pg_sys::lappend(list, std::ptr::from_ref(index).cast_mut().cast())
-            });
+            relation.indexlist = list_of(kept);
         }
     }
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from e2e.extension.support import trust
+from e2e.extension.support import Channel, trust
 from harness import load_shop
 
 
@@ -20,6 +20,12 @@ def store(trusting):
 def agent(store):
     with store.agent() as connection:
         yield connection
+
+
+@pytest.fixture
+def channel(store):
+    with Channel(store) as channel:
+        yield channel
 
 
 @pytest.fixture

@@ -12,12 +12,6 @@ ORDERS = "SELECT id FROM orders ORDER BY id"
 ALICES, BOBS = [("1",), ("2",)], [("3",)]
 
 
-@pytest.fixture
-def channel(store):
-    with Channel(store) as channel:
-        yield channel
-
-
 def test_each_transaction_brings_its_user_in_the_same_write(channel):
     for user, expected in [("alice", ALICES), ("bob", BOBS)] * 8:
         attach = wire.close("P") + wire.message(b"d", channel.seal(token(user)))

@@ -1,4 +1,4 @@
-"""An agent's backend has its own memory cap, `deputy.max_memory`."""
+"""Each stated limit, at its edge and just past it, under the memory cap of `deputy.max_memory`."""
 
 import json
 
@@ -9,7 +9,6 @@ from e2e.extension.key_server import KeyServer
 from e2e.extension.support import (
     HOLDER,
     SIGNER,
-    Channel,
     attached,
     audit,
     log_size,
@@ -23,17 +22,6 @@ from harness import jose, load_shop, wire
 
 KB, MB = 1 << 10, 1 << 20
 ONE = [("1",)]
-
-
-@pytest.fixture
-def store(db):
-    return load_shop(trust(db))
-
-
-@pytest.fixture
-def channel(store):
-    with Channel(store) as channel:
-        yield channel
 
 
 def straddling(length, make):
